@@ -1,0 +1,61 @@
+"""Operations that only move elements, carried out at compile time on arrays of nodes."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+
+def _broadcast(a: np.ndarray, *, shape: Any, broadcast_dimensions: Any, **_: Any) -> np.ndarray:
+    kept = dict(zip(broadcast_dimensions, a.shape, strict=True))
+    return np.broadcast_to(a.reshape([kept.get(i, 1) for i in range(len(shape))]), shape)
+
+
+def _slice(a: np.ndarray, *, start_indices: Any, limit_indices: Any, strides: Any) -> np.ndarray:
+    return a[(*map(slice, start_indices, limit_indices, strides or [1] * a.ndim), ...)]
+
+
+def _reshape(a: np.ndarray, *, new_sizes: Any, dimensions: Any, **_: Any) -> np.ndarray:
+    return (a if dimensions is None else a.transpose(dimensions)).reshape(new_sizes)
+
+
+_NUMPY: dict[str, Callable[..., Any]] = {
+    "broadcast_in_dim": _broadcast,
+    "slice": _slice,
+    "reshape": _reshape,
+    "squeeze": lambda a, *, dimensions: a.squeeze(dimensions),
+    "transpose": lambda a, *, permutation: a.transpose(permutation),
+    "rev": lambda a, *, dimensions: np.flip(a, dimensions),
+    "tile": lambda a, *, reps: np.tile(a, reps),
+    "concatenate": lambda *a, dimension: np.concatenate(a, dimension),
+    "stack": lambda *a, axis: np.stack(a, axis),
+    "unstack": lambda a, *, axis: list(np.moveaxis(a, axis, 0)),
+    "split": lambda a, *, sizes, axis: np.split(a, np.cumsum(sizes)[:-1], axis),
+}
+
+# For the operations that take indices: which of their arguments hold the data.
+_INDEXED = {
+    "pad": (0, 1),
+    "gather": (0,),
+    "dynamic_slice": (0,),
+    "dynamic_update_slice": (0, 1),
+    "scatter": (0, 2),
+}
+
+
+def data_arguments(name: str, count: int) -> Sequence[int] | None:
+    """Which of `count` arguments are moved, or None if the primitive does more than move."""
+    return range(count) if name in _NUMPY else _INDEXED.get(name)
+
+
+def move(equation: Any, args: Sequence[np.ndarray]) -> list[np.ndarray]:
+    """The results of the equation on integer labels. A filled-in element gets a negative one."""
+    name, params = equation.primitive.name, equation.params
+    if name in _NUMPY:
+        results = _NUMPY[name](*args, **params)
+    else:
+        params = {**params, "fill_value": -1} if name == "gather" else params
+        with jax.core.eval_context():
+            results = equation.primitive.bind(*args, **params)
+    return [np.asarray(r) for r in (results if equation.primitive.multiple_results else [results])]

@@ -1,0 +1,124 @@
+"""A batched scan, compiled through the scalar form."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from .graph import Node, in_order
+from .lower import Lowering
+from .xla import Evaluator
+
+
+def batch_scan(
+    step: Callable[[Any, Any, Any], tuple[Any, Any]],
+    fixed: Any,
+    carry: Any,
+    xs: Any = None,
+    *,
+    length: int,
+    backward: Callable[[Any], Any] | None = None,
+) -> tuple[Any, Any]:
+    """`vmap(lambda fixed, carry, xs: lax.scan(partial(step, fixed), carry, xs))`, but faster.
+
+    Every array is batch-first, and `xs` has time second. What `step` closes over is shared by the
+    batch, and what depends only on that is computed once, before the loop. Reverse mode stores
+    only the carry of each step.
+
+    `backward`, if given, rewrites the carry's cotangent at each step of the reverse pass. It sees
+    one sample's, as a list with a list of scalars or whole arrays for each leaf.
+    """
+    batch = jax.tree.leaves(carry)[0].shape[0]
+
+    def sample(tree: Any, axes: int) -> Any:
+        return jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape[axes:], a.dtype), tree)
+
+    examples = (sample(fixed, 1), sample(carry, 1), sample(xs, 2))
+    closed, (_, y_shapes) = jax.make_jaxpr(step, return_shape=True)(*examples)
+    lowering = Lowering()
+    fixed_in, carry_in, xs_in = (
+        [lowering.input(leaf.shape, leaf.dtype) for leaf in jax.tree.leaves(tree)]
+        for tree in examples
+    )
+    results = lowering.call(closed, [*fixed_in, *carry_in, *xs_in])
+    carry_out, ys_out = results[: len(carry_in)], results[len(carry_in) :]
+
+    def parts(nodes: Sequence[Node], likes: Sequence[Node]) -> list[list[Node]]:
+        return [lowering.parts(node, like) for node, like in zip(nodes, likes, strict=True)]
+
+    inputs = _flat(parts(carry_in, carry_in) + parts(xs_in, xs_in))
+    updated, recorded = parts(carry_out, carry_in), parts(ys_out, ys_out)
+    outer = Evaluator(batch).given(
+        _flat(parts(fixed_in, fixed_in)), _flat(_cut(fixed, fixed_in, 0))
+    )
+    outer.compute(_before_the_loop(_flat(updated + recorded), inputs))
+
+    def body(now: list[list[Any]], x: list[list[Any]]) -> tuple[Any, Any]:
+        if backward is not None:
+            now = _on_cotangent(jax.vmap(backward, in_axes=-1, out_axes=-1))(now)
+        inner = outer.given(inputs, _flat(now + x))
+        return [inner.batched(p) for p in updated], [inner.batched(p) for p in recorded]
+
+    last, ys = lax.scan(
+        jax.checkpoint(body, prevent_cse=False),
+        _cut(carry, carry_in, 0),
+        _cut(xs, xs_in, 1),
+        length=length,
+    )
+    return _join(last, carry_in, carry, 0), _join(ys, ys_out, y_shapes, 1)
+
+
+def _flat(lists: Sequence[Sequence[Any]]) -> list[Any]:
+    return [item for items in lists for item in items]
+
+
+def _before_the_loop(results: list[Node], changing: list[Node]) -> list[Node]:
+    """The nodes that are the same at every step."""
+    late, order = set(changing), in_order(results)
+    for node in order:
+        if any(arg in late for arg in node.args):
+            late.add(node)
+    return [node for node in order if node not in late]
+
+
+def _cut(tree: Any, likes: Sequence[Node], leading: int) -> list[list[Any]]:
+    """Batch-first leaves as batch-last parts, which keep `leading` axes in front."""
+    cut = []
+    for leaf, like in zip(jax.tree.leaves(tree), likes, strict=True):
+        leaf = jnp.moveaxis(leaf, 0, -1)
+        if like.kind == "pack":
+            rows = leaf.reshape(*leaf.shape[:leading], like.size, leaf.shape[-1])
+            cut.append(list(jnp.unstack(rows, axis=leading)))
+        else:
+            cut.append([leaf])
+    return cut
+
+
+def _join(cut: list[list[Any]], likes: Sequence[Node], tree: Any, leading: int) -> Any:
+    """The inverse of `_cut`."""
+    leaves = []
+    for parts, like in zip(cut, likes, strict=True):
+        leaf = parts[0]
+        if like.kind == "pack":
+            leaf = jnp.stack(parts, leading).reshape(*leaf.shape[:leading], *like.shape, -1)
+        leaves.append(jnp.moveaxis(leaf, -1, 0))
+    return jax.tree.unflatten(jax.tree.structure(tree), leaves)
+
+
+def _on_cotangent(rewrite: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """The identity on a carry, with `rewrite` applied to its floating-point cotangents."""
+
+    @jax.custom_vjp
+    def identity(floats: Any) -> Any:
+        return floats
+
+    identity.defvjp(lambda floats: (floats, None), lambda _, cotangent: (rewrite(cotangent),))
+
+    def apply(carry: list[list[Any]]) -> list[list[Any]]:
+        real = [jnp.issubdtype(parts[0].dtype, jnp.floating) for parts in carry]
+        floats = identity([parts if r else [] for parts, r in zip(carry, real, strict=True)])
+        return [new or old for new, old in zip(floats, carry, strict=True)]
+
+    return apply

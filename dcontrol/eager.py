@@ -1,0 +1,65 @@
+"""The rule for precision: eager calls compute in float64, traced calls follow their inputs."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import get_opaque_trace_state
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+with jax.core.eval_context():
+    _TOP_LEVEL = get_opaque_trace_state()
+
+
+def is_eager() -> bool:
+    """Whether no JAX transformation is running.
+
+    Looking for tracers among the arguments is not enough: a user's function can close over one.
+    """
+    return get_opaque_trace_state() == _TOP_LEVEL
+
+
+def is_concrete(tree: Any) -> bool:
+    """Whether every leaf has a value that can be read now."""
+    return not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
+
+
+def to_numpy(tree: T) -> T:
+    """The same tree with NumPy in place of JAX arrays."""
+    return jax.tree.map(lambda a: np.array(a)[()] if isinstance(a, jax.Array) else a, tree)
+
+
+def cast(tree: T, dtype: Any) -> T:
+    """The same tree with its floating-point arrays as `dtype`. Concrete arrays stay concrete."""
+
+    def one(leaf: Any) -> Any:
+        if not isinstance(leaf, jax.Array | np.ndarray | np.generic):
+            return leaf
+        if not jnp.issubdtype(leaf.dtype, jnp.floating):
+            return leaf
+        return leaf.astype(dtype) if isinstance(leaf, jax.core.Tracer) else np.asarray(leaf, dtype)
+
+    return jax.tree.map(one, tree)
+
+
+def default_float() -> np.dtype:
+    """float64 if JAX has it enabled, else float32."""
+    return jax.dtypes.canonicalize_dtype(np.float64)
+
+
+def precise(function: Callable[P, T]) -> Callable[P, T]:
+    """Called eagerly, `function` runs with float64 enabled and returns NumPy arrays."""
+
+    @functools.wraps(function)
+    def wrapped(*args: P.args, **kwargs: P.kwargs) -> T:
+        if not is_eager():
+            return function(*args, **kwargs)
+        with jax.enable_x64(True):
+            return to_numpy(function(*args, **kwargs))
+
+    return wrapped

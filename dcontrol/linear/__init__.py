@@ -1,0 +1,1 @@
+"""Linear systems: state space, Riccati and Lyapunov equations, spectra, frequency response."""

@@ -1,0 +1,66 @@
+"""Checks on the matrices that users hand to this package."""
+
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from .. import checks
+from ..eager import is_eager
+from ..errors import InputError
+from .dense import largest, transpose
+
+
+def matrix(value: Any, name: str, rows: int | None = None, columns: int | None = None) -> Any:
+    """A 2-D array of the given size. A number is 1x1; a vector is a row or a column, as fits."""
+    array = checks.real(value, name)
+    if array.ndim < 2:
+        as_row = rows == 1 or (rows is None and columns is not None and columns > 1)
+        array = array.reshape((1, -1) if as_row else (-1, 1))
+    if array.ndim > 2:
+        raise InputError(
+            f"`{name}` must be a matrix, but has shape {array.shape}. Use jax.vmap for a batch."
+        )
+    wanted = tuple(s if w is None else w for w, s in zip((rows, columns), array.shape, strict=True))
+    if array.shape != wanted:
+        raise InputError(f"`{name}` must have shape {wanted}, but has shape {array.shape}.")
+    return array
+
+
+def square(value: Any, name: str) -> Any:
+    array = matrix(value, name)
+    if array.shape[0] != array.shape[1] or not array.size:
+        raise InputError(f"`{name}` must be a square matrix, but has shape {array.shape}.")
+    return array
+
+
+def is_symmetric(a: Any) -> Any:
+    """Symmetric to within the rounding of a product in float32, entry by entry."""
+    xp = np if isinstance(a, np.ndarray) else jnp
+    size = xp.sqrt(xp.abs(xp.diagonal(a)))
+    if xp is np:
+        top, skew = np.abs(a).max(), a - a.T
+    else:
+        top, skew = largest(a), a - transpose(a)
+    slack = 1e-4 * (xp.abs(a) + size[:, None] * size) + 100 * xp.finfo(a.dtype).eps * top
+    return xp.all(xp.abs(skew) <= slack)
+
+
+def weight(value: Any, name: str, size: int) -> Any:
+    """A symmetric matrix. Under a transformation, symmetry is for the solver to check."""
+    array = matrix(value, name, size, size)
+    if is_eager() and not is_symmetric(array):
+        raise InputError(
+            f"`{name}` is not symmetric. If only its quadratic form matters, "
+            f"pass ({name} + {name}.T) / 2."
+        )
+    return array
+
+
+def common_precision(*arrays: Any) -> list[Any]:
+    """The arrays in one precision: that of the JAX arrays among them, if there are any."""
+    traced = [a for a in arrays if not isinstance(a, np.ndarray)]
+    if not traced:
+        return list(arrays)
+    dtype = jnp.result_type(*traced, jnp.float32)
+    return [jnp.asarray(a, dtype) for a in arrays]

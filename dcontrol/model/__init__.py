@@ -1,0 +1,1 @@
+"""Plants, tasks and the policy interface."""

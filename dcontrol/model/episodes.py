@@ -1,0 +1,80 @@
+"""Batches of episodes, and the goal of each."""
+
+import itertools
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.flatten_util import ravel_pytree
+
+from ..errors import InputError
+from .task import Episode, Task
+from .trim import Equilibrium, equilibrium
+
+_MOST_CORNERS = 64
+
+
+@eqx.filter_jit
+def draw(task: Task, key: Any, count: int, dtype: Any) -> Episode:
+    """`count` random episodes."""
+    return jax.vmap(lambda key: task.draw(key, dtype))(jax.random.split(key, count))
+
+
+def goal_moves(task: Task) -> bool:
+    return bool(task.vary) or task.references is not None
+
+
+@eqx.filter_jit
+def goals(task: Task, episodes: Episode) -> Equilibrium:
+    """The goal of each episode, which its parameters and its reference move."""
+    dtype, count = episodes.x0.dtype, len(episodes.x0)
+    x, u, y = (jnp.asarray(a, dtype) for a in (task.goal.x, task.goal.u, task.goal.y))
+    nominal = Equilibrium(x, u, y, jnp.asarray(task.goal.ok))
+    if task.tracked is None:
+        return jax.tree.map(lambda a: jnp.broadcast_to(a, (count, *a.shape)), nominal)
+    rows = jnp.asarray(task.tracked, dtype)
+
+    def one(episode: Episode) -> Equilibrium:
+        wanted = jnp.concatenate([x, u, y if episode.reference is None else episode.reference])
+        found = equilibrium(task.plant_for(episode), jnp.concatenate([x, u]), rows, rows @ wanted)
+        return jax.tree.map(lambda a, b: jnp.where(found.ok, a, b), found, unheld)
+
+    unheld = Equilibrium(x, u, y, jnp.array(False))
+    return jax.vmap(one)(episodes)
+
+
+def spans(task: Task) -> tuple[np.ndarray, np.ndarray, Any]:
+    """The ends of all that varies, as vectors, and the map from such a vector to an episode."""
+    def end(name: str) -> Episode:
+        reference = None if task.references is None else getattr(task.references, name)
+        params = {key: getattr(value, name) for key, value in task.vary.items()}
+        return Episode(task.goal.x, params, reference)
+
+    (low, unravel), (high, _) = ravel_pytree(end("low")), ravel_pytree(end("high"))
+    return np.asarray(low), np.asarray(high), unravel
+
+
+def corners(task: Task) -> Episode:
+    """Episodes at the goal, with `vary` and `references` at their ends; a sample if many."""
+    low, high, unravel = spans(task)
+    free = np.flatnonzero(high > low)
+    if 2 ** len(free) <= _MOST_CORNERS:
+        picks = np.array(list(itertools.product((0, 1), repeat=len(free))))
+    else:
+        picks = np.random.default_rng(0).integers(0, 2, (_MOST_CORNERS, len(free)))
+        picks[:2] = np.array([[0], [1]])
+    points = np.tile(low, (len(picks), 1))
+    points[:, free] += picks * (high - low)[free]
+    return jax.tree.map(np.asarray, jax.vmap(unravel)(points))
+
+
+def require_goal(task: Task) -> None:
+    """Raise unless the task has a goal that its input can hold."""
+    if not task.goal.ok:
+        raise InputError(
+            "The default `goal`, x = 0, cannot be held by any input within the limits. Give the "
+            "task a `goal`, such as {state name: value}. For a task that has no equilibrium, "
+            "train with stabilize=False."
+        )

@@ -1,0 +1,110 @@
+"""Jacobians of a plant, by autodiff. Input limits play no part in them."""
+
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.flatten_util import ravel_pytree
+from jaxtyping import Float
+
+from .. import checks
+from ..eager import is_eager, precise
+from ..errors import InputError, SolveError
+from ..linear.statespace import StateSpace
+from . import roots, sampled
+from .integrator import Integrator
+from .plant import Plant
+from .schemes import Exponential
+
+
+def exact_at_equilibria(plant: Plant) -> Plant:
+    """The plant with an integrator whose Jacobian at an equilibrium has no error.
+
+    Integration that the user has pinned with `substeps` is part of the plant, and stays.
+    """
+    if plant.integrator is None or plant.integrator.substeps is not None:
+        return plant
+    return plant.with_integrator(Integrator(Exponential(), 1))
+
+
+@eqx.filter_jit
+def _sampled(plant: Plant, x: Array, u: Array) -> tuple[Array, ...]:
+    state, unravel = ravel_pytree(sampled.at_rest(plant, x, u))
+
+    def advance(state: Array, u: Array) -> Array:
+        return ravel_pytree(sampled.advance(plant, unravel(state), u))[0]
+
+    C = jax.jacfwd(lambda state: sampled.measure(plant, unravel(state)))(state)
+    return *jax.jacfwd(advance, (0, 1))(state, u), C, jnp.zeros((len(C), len(u)), C.dtype)
+
+
+@eqx.filter_jit
+def _continuous(plant: Plant, x: Array, u: Array) -> tuple[tuple[Array, ...], Array]:
+    """(A, B, C, D) of dx/dt, and whether the point is an equilibrium."""
+    A, B = jax.jacfwd(plant.drift, (0, 1))(x, u)
+    still = roots.is_root(plant.drift(x, u), jnp.hstack([A, B]), jnp.concatenate([x, u]))
+    return (A, B, *jax.jacfwd(plant.measure, (0, 1))(x, u)), still.all()
+
+
+@precise
+def linearize(plant: Plant, x: Any, u: Any, continuous: bool = False) -> StateSpace:
+    """The linear model of deviations from (x, u): the sampled plant's, or the ODE's.
+
+    The sampled model has D = 0: inputs that a delay or the output still holds are extra states.
+    """
+    x, u = plant.point(x, u)
+    names = {"inputs": plant.inputs, "outputs": plant.outputs}
+    if continuous and plant.integrator is None:
+        raise InputError("`continuous=True` needs a plant that was made by dc.continuous.")
+    if continuous:
+        matrices, _ = _continuous(plant, x, u)
+    elif is_eager() and plant.integrator is not None and _continuous(plant, x, u)[1]:
+        matrices = _sampled(exact_at_equilibria(plant), x, u)
+    else:
+        matrices = _sampled(plant, x, u)
+    if is_eager() and not all(np.isfinite(matrix).all() for matrix in matrices):
+        raise SolveError(
+            f"The plant has no finite Jacobian at x = {x}, u = {u}. Look in `f` and `output` for "
+            "a division by zero, or a square root or norm at zero."
+        )
+    if continuous:
+        return StateSpace(*matrices, delay=plant.delay, states=plant.states, **names)
+    return StateSpace(*matrices, dt=plant.dt, states=sampled.state_names(plant), **names)
+
+
+class LocalJacobians(eqx.Module):
+    """`B` = d(dx/dt)/du and `C` = dy/dx. For a discrete plant, `B` = (dx_next/du) / dt."""
+
+    B: Float[Array, "*points n m"]
+    C: Float[Array, "*points p n"]
+
+
+@eqx.filter_jit
+def _local(plant: Plant, x: Array, u: Array) -> LocalJacobians:
+    def one(x: Array, u: Array) -> tuple[Array, Array]:
+        return jax.jacfwd(plant.drift, 1)(x, u), jax.jacfwd(plant.measure)(x, u)
+
+    return LocalJacobians(*jnp.vectorize(one, signature="(n),(m)->(n,m),(p,n)")(x, u))
+
+
+@precise
+def local_jacobians(plant: Plant, x: Any, u: Any) -> LocalJacobians:
+    """The continuous-time `B` and `C` at one point, or along leading axes of `x` and `u`.
+
+    `x` may have one more row than `u`, as a simulation's has. That last state is left out.
+    """
+    x, u = checks.real(x, "x"), checks.real(u, "u")
+    if x.ndim < 2:
+        return _local(plant, *plant.point(x, u))
+    if u.ndim == x.ndim and x.shape[-2] == u.shape[-2] + 1:
+        x = x[..., :-1, :]
+    wanted = (*x.shape[:-1], len(plant.inputs))
+    if x.shape[-1] != len(plant.states) or u.shape not in (wanted, wanted[-1:]):
+        raise InputError(
+            f"`x` and `u` must have shapes (..., {len(plant.states)}) and (..., {wanted[-1]}) with "
+            f"the same leading axes, but have {x.shape} and {u.shape}."
+        )
+    return _local(plant, x, (np if is_eager() else jnp).broadcast_to(u, wanted))

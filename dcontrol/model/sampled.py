@@ -1,0 +1,39 @@
+"""The plant as a controller meets it: with the inputs that its delay and its hold remember."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+from jaxtyping import Float
+
+from .plant import Plant
+
+
+class Sampled(NamedTuple):
+    """The state, and the past inputs that still matter, newest first."""
+
+    x: Float[Array, " n"]
+    held: Float[Array, "k m"]
+
+
+def at_rest(plant: Plant, x: Array, u: Array) -> Sampled:
+    """At `x`, after `u` has been applied for a long time."""
+    return Sampled(x, jnp.broadcast_to(jnp.asarray(u, x.dtype), (plant.signals.held, len(u))))
+
+
+def measure(plant: Plant, state: Sampled) -> Array:
+    """The output, with the input that acted over the last sample still held."""
+    if plant.signals.feedthrough:
+        return plant.measure(state.x, state.held[-1])
+    return plant.measure(state.x, jnp.zeros(len(plant.inputs), state.x.dtype))
+
+
+def advance(plant: Plant, state: Sampled, u: Array) -> Sampled:
+    """Send `u`, and let the input whose delay is over act for one sample."""
+    queue = jnp.concatenate([u[None], state.held])
+    return Sampled(plant.advance(state.x, queue[plant.signals.delay_steps]), queue[:-1])
+
+
+def state_names(plant: Plant) -> tuple[str, ...]:
+    ages = range(1, plant.signals.held + 1)
+    return plant.states + tuple(f"{name}[-{age}]" for age in ages for name in plant.inputs)

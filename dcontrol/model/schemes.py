@@ -1,0 +1,162 @@
+"""One-step methods for dx/dt = field(x). Each returns the change in x over a step of length h."""
+
+import dataclasses
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from ..errors import InputError
+
+Field = Callable[[Array], Array]
+
+
+class Scheme(Protocol):
+    @property
+    def order(self) -> int: ...
+
+    def change(self, field: Field, x: Array, h: Any) -> Array: ...
+
+
+def _combine(weights: tuple[float, ...], terms: list[Array]) -> Any:
+    return sum(w * term for w, term in zip(weights, terms, strict=False) if w)
+
+
+@dataclass(frozen=True)
+class Explicit:
+    """An explicit Runge-Kutta method, unrolled from its tableau."""
+
+    stages: tuple[tuple[float, ...], ...]
+    weights: tuple[float, ...]
+    order: int
+
+    def change(self, field: Field, x: Array, h: Any) -> Array:
+        slopes = [field(x)]
+        for row in self.stages[: np.flatnonzero(self.weights)[-1]]:
+            slopes.append(field(x + h * _combine(row, slopes)))
+        return h * _combine(self.weights, slopes)
+
+
+RK4 = Explicit(((0.5,), (0, 0.5), (0, 0, 1)), (1 / 6, 1 / 3, 1 / 3, 1 / 6), order=4)
+
+
+@dataclass(frozen=True)
+class Rosenbrock:
+    """Rodas3 (Sandu and others, 1997): L-stable, with one matrix inverse and no iteration."""
+
+    order: int = 3
+
+    def change(self, field: Field, x: Array, h: Any) -> Array:
+        inverse = _inverse(np.eye(len(x), dtype=x.dtype) * (2 / h) - _jacobian(field, x))
+        slope = field(x)
+        k1 = inverse @ slope
+        k2 = inverse @ (slope + 4 / h * k1)
+        k3 = inverse @ (field(x + 2 * k1) + (k1 - k2) / h)
+        k4 = inverse @ (field(x + 2 * k1 + k3) + (k1 - k2 - 8 / 3 * k3) / h)
+        return 2 * k1 + k3 + k4
+
+
+_UNROLLED = 6
+
+
+def _jacobian(field: Field, x: Array) -> Array:
+    if len(x) > _UNROLLED:
+        return jax.jacfwd(field)(x)
+    _, linear = jax.linearize(field, x)
+    return jnp.stack([linear(column) for column in np.eye(len(x), dtype=x.dtype)], axis=1)
+
+
+def _inverse(matrix: Array) -> Array:
+    """For few states, Gauss-Jordan row by row, which the compiler turns into scalars.
+
+    It needs no pivoting: the diagonal dominates as h shrinks, and the error check sets h.
+    """
+    size = len(matrix)
+    if size > _UNROLLED:
+        return jnp.linalg.inv(matrix)
+    eye = np.eye(size, dtype=matrix.dtype)
+    rows = [jnp.concatenate([row, unit]) for row, unit in zip(matrix, eye, strict=True)]
+    for k in range(size):
+        pivot = rows[k] * (1 / rows[k][k])
+        rows = [pivot if i == k else row - row[k] * pivot for i, row in enumerate(rows)]
+    return jnp.stack([row[size:] for row in rows])
+
+
+@dataclass(frozen=True)
+class Exponential:
+    """Exponential Euler, for analysis at an equilibrium.
+
+    It has the plant's equilibria, and there its first derivative is the exact zero-order hold,
+    however stiff the plant. Its higher derivatives mean nothing.
+    """
+
+    order: int = 2
+
+    def change(self, field: Field, x: Array, h: Any) -> Array:
+        return hold_integral(lax.stop_gradient(jax.jacfwd(field)(x)), h) @ field(x)
+
+
+def hold_integral(A: Array, h: Any) -> Array:
+    """The integral of exp(A t) from 0 to h: a series for a short step, which is then doubled."""
+    eye = jnp.eye(len(A), dtype=A.dtype)
+    size = jnp.abs(A * h).sum(0).max()
+    halvings = jnp.clip(jnp.frexp(jnp.nan_to_num(size))[1] + 2, 0, 200)
+    short = h * jnp.exp2(-halvings.astype(A.dtype))
+    series = lax.fori_loop(0, 12, lambda i, S: eye + (A * short / (13 - i)) @ S, eye)
+    return lax.fori_loop(0, halvings, lambda _, S: 2 * S + S @ (A @ S), short * series)
+
+
+@dataclass(frozen=True)
+class Stepped:
+    """Any other diffrax solver, started afresh at each step because the input has jumped."""
+
+    solver: Any
+    order: int
+
+    def change(self, field: Field, x: Array, h: Any) -> Array:
+        import diffrax
+
+        solver, y = self.solver, x
+        term: Any = diffrax.ODETerm(lambda t, y, _: field(y))
+        if isinstance(solver, diffrax.SemiImplicitEuler):
+            half = len(x) // 2
+            y = (x[:half], x[half:])
+            term = (
+                diffrax.ODETerm(lambda t, v, _: field(x.at[half:].set(v))[:half]),
+                diffrax.ODETerm(lambda t, q, _: field(x.at[:half].set(q))[half:]),
+            )
+        elif isinstance(getattr(solver, "tableau", None), diffrax.MultiButcherTableau):
+            term = diffrax.MultiTerm(diffrax.ODETerm(lambda t, y, _: jnp.zeros_like(y)), term)
+        if isinstance(solver, diffrax.AbstractImplicitSolver):
+            tolerance = float(jnp.finfo(x.dtype).eps) ** 0.7
+            finder = diffrax.VeryChord(rtol=tolerance, atol=tolerance)
+            solver = dataclasses.replace(solver, root_finder=finder)
+        start, end = jnp.zeros((), x.dtype), jnp.asarray(h, x.dtype)
+        state = solver.init(term, start, end, y, None)
+        y, *_, result = solver.step(term, start, end, y, None, state, made_jump=True)
+        after = jnp.concatenate(jax.tree.leaves(y))
+        return jnp.where(result == diffrax.RESULTS.successful, after - x, jnp.nan)
+
+
+def from_diffrax(solver: Any) -> Scheme:
+    """The scheme for a diffrax solver."""
+    import diffrax  # Slow to import, and whoever passes a solver has paid for that already.
+
+    if not isinstance(solver, diffrax.AbstractSolver):
+        raise InputError(
+            f"`solver` must be a diffrax solver, such as diffrax.Tsit5(), not {solver!r}."
+        )
+    order = solver.order(diffrax.ODETerm(lambda t, y, _: y)) or 1
+    if isinstance(solver, diffrax.Euler):
+        return Explicit((), (1.0,), order)
+    if isinstance(solver, diffrax.AbstractERK):
+        tableau: Any = solver.tableau
+        stages = tuple(tuple(map(float, row)) for row in tableau.a_lower)
+        return Explicit(stages, tuple(map(float, tableau.b_sol)), order)
+    if isinstance(solver, diffrax.AbstractRungeKutta):
+        solver = dataclasses.replace(solver, scan_kind="bounded")  # Allows forward mode.
+    return Stepped(solver, order)

@@ -1,0 +1,104 @@
+"""The names, limits and timing of a plant's signals, and angles that wrap."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from .. import checks
+from ..errors import InputError
+
+
+def wrap(difference: Any, is_angle: np.ndarray) -> Any:
+    """The difference with its angles brought into [-pi, pi)."""
+    if not is_angle.any():
+        return difference
+    xp = np if isinstance(difference, np.ndarray) else jnp
+    turns = xp.floor(difference * (0.5 / math.pi) + 0.5)
+    return xp.where(is_angle, difference - 2 * math.pi * turns, difference)
+
+
+def clip(u: Any, low: Any, high: Any) -> Any:
+    """`u` within its limits. On a limit, the derivative is that of the side that is inside."""
+    low, high = np.asarray(low, u.dtype), np.asarray(high, u.dtype)
+    if np.isfinite(low).any():
+        u = jnp.where(u < low, low, u)
+    return jnp.where(u > high, high, u) if np.isfinite(high).any() else u
+
+
+def names(given: Any, argument: str, prefix: str) -> tuple[str, ...]:
+    """Signal names from names or a count."""
+    if isinstance(given, str):
+        return (given,)
+    if not isinstance(given, Sequence):
+        return tuple(f"{prefix}{i}" for i in range(checks.count(given, argument)))
+    if not given or not all(isinstance(name, str) for name in given):
+        raise InputError(f"`{argument}` must be names or a count, not {given!r}.")
+    if len(set(given)) < len(given):
+        raise InputError(f"`{argument}` has the same name twice: {given!r}.")
+    return tuple(given)
+
+
+def limits(given: Any, size: int, argument: str) -> tuple[np.ndarray, np.ndarray]:
+    """The lower and upper limit of each input; infinite where there is none."""
+    given = (-np.inf, np.inf) if given is None else given
+    low, high = checks.interval(given, size, argument, finite=False)
+    if np.any(low == high):
+        raise InputError(
+            f"`{argument}` leaves an input no room: low = {low}, high = {high}. "
+            "The form is (all lows, all highs)."
+        )
+    return np.asarray(low), np.asarray(high)
+
+
+@dataclass(frozen=True, eq=False)
+class Constants:
+    """Numbers that are not parameters: they are neither traced nor trained.
+
+    A subclass compares and hashes by value, NumPy arrays included, so it can be a static field.
+    """
+
+    def __post_init__(self) -> None:
+        for field in dataclasses.fields(self):
+            if isinstance(value := getattr(self, field.name), np.ndarray):
+                value = value.copy()
+                value.flags.writeable = False
+                object.__setattr__(self, field.name, value)
+
+    def _key(self) -> tuple[Any, ...]:
+        values = (getattr(self, field.name) for field in dataclasses.fields(self))
+        return tuple((v.shape, v.tobytes()) if isinstance(v, np.ndarray) else v for v in values)
+
+    def __eq__(self, other: object) -> bool:
+        same_type = isinstance(other, Constants) and type(other) is type(self)
+        return self is other or (same_type and self._key() == other._key())
+
+    def __hash__(self) -> int:
+        return hash(self._key())
+
+
+@dataclass(frozen=True, eq=False)
+class Signals(Constants):
+    """Everything about a plant but its functions and parameters."""
+
+    dt: float
+    states: tuple[str, ...]
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+    low: np.ndarray
+    high: np.ndarray
+    state_angles: np.ndarray
+    output_angles: np.ndarray
+    process_noise: np.ndarray
+    sensor_noise: np.ndarray
+    delay_steps: int
+    feedthrough: bool
+
+    @property
+    def held(self) -> int:
+        """How many past inputs the sampled plant remembers."""
+        return self.delay_steps + self.feedthrough

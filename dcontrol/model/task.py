@@ -1,0 +1,206 @@
+"""What to achieve with a plant: a cost, the starts, the goal, and what varies between episodes."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jaxtyping import Float, PRNGKeyArray
+
+from .. import checks
+from ..eager import cast, is_eager, precise
+from ..errors import InputError
+from . import goals
+from .function import UserFunction
+from .plant import Plant
+from .trim import Equilibrium
+
+
+class Uniform(eqx.Module):
+    """Draws each element between its `low` and `high`."""
+
+    low: Float[Array, " n"]
+    high: Float[Array, " n"]
+
+    def __call__(self, key: PRNGKeyArray) -> Array:
+        share = jax.random.uniform(key, jnp.shape(self.low), jnp.float32)
+        return self.low + (self.high - self.low) * share
+
+
+def uniform(low: Any, high: Any) -> Uniform:
+    """A `start` for a task: each state uniformly between its `low` and `high`."""
+    size = max(checks.real(low, "low").size, checks.real(high, "high").size)
+    return Uniform(*checks.interval((low, high), size, "uniform(low, high)"))
+
+
+class Episode(NamedTuple):
+    """What is drawn once for an episode."""
+
+    x0: Float[Array, " n"]
+    params: dict[str, Array]
+    reference: Float[Array, " p"] | None
+
+
+class Task(eqx.Module):
+    """A plant, a stage cost and the episodes to minimise it over.
+
+    Args:
+        horizon: samples in an episode.
+        cost: `cost(x, u)`. Give this or `output_cost(y, u, reference)`.
+        start: `start(key)` gives a state, as `uniform` does; or one fixed state. Default: the goal.
+        goal: a state (default 0), or `{name: value}` for some states or outputs.
+        references: `(low, high)` of the wanted output, or `{output name: (low, high)}`.
+        vary: `{parameter name: (low, high)}`.
+        tolerance: how near the goal each state must stay through the last tenth of an episode for
+            it to have settled. Default: 5% of that state's range over the episodes.
+    """
+
+    plant: Plant
+    cost: UserFunction | None
+    output_cost: UserFunction | None
+    start: UserFunction
+    goal: Equilibrium
+    references: Uniform | None
+    vary: dict[str, Uniform]
+    tolerance: Float[Array, " n"] | None
+    tracked: Float[Array, "k n+m+p"] | None
+    """The combinations of (x, u, y) that keep their wanted values in every episode."""
+    horizon: int = eqx.field(static=True)
+
+    @precise
+    def __init__(
+        self,
+        plant: Plant,
+        *,
+        horizon: int,
+        cost: Callable[..., Any] | None = None,
+        output_cost: Callable[..., Any] | None = None,
+        start: Any = None,
+        goal: Any = None,
+        references: Any = None,
+        vary: Mapping[str, Any] | None = None,
+        tolerance: Any = None,
+    ) -> None:
+        if not isinstance(plant, Plant):
+            raise InputError("`plant` must come from dc.continuous or dc.discrete.")
+        if (cost is None) == (output_cost is None):
+            raise InputError("A task has one stage cost: give either `cost` or `output_cost`.")
+        if references is not None and output_cost is None:
+            raise InputError("`references` needs an `output_cost(y, u, reference)`, not `cost`.")
+        x, u, y = (np.zeros(len(names)) for names in (plant.states, plant.inputs, plant.outputs))
+        self.plant, self.horizon = plant, checks.count(horizon, "horizon")
+        self.cost = None if cost is None else UserFunction(cost, "cost", (x, u), ())
+        self.output_cost = (
+            None if output_cost is None else UserFunction(output_cost, "output_cost", (y, u, y), ())
+        )
+        self.vary = _ranges(plant, vary or {})
+        self.tolerance = None if tolerance is None else _tolerance(plant, tolerance)
+        ranges = _reference_ranges(plant, references)
+        draw = None if start is None else _start(start, len(x))
+        starts = None if draw is None or not is_eager() else _sample_starts(draw)
+        problem = goals.Problem(plant, self.cost, self.output_cost, starts)
+        self.goal, named = goals.find(problem, goal, ranges)
+        self.start = draw or _start(self.goal.x, len(x))
+        self.references = None
+        if ranges:
+            xp = np if is_eager() else jnp
+            ends = [ranges.get(name, (v, v)) for name, v in zip(plant.outputs, self.goal.y)]  # noqa: B905
+            self.references = Uniform(*xp.asarray(ends).T)
+        moves = (self.vary or ranges) and is_eager() and self.goal.ok
+        self.tracked = goals.tracked(problem, self.goal, named) if moves else None
+        if is_eager():
+            _check_start(self, _sample_starts(self.start) if starts is None else starts)
+
+    def draw(self, key: PRNGKeyArray, dtype: Any) -> Episode:
+        """A random episode."""
+        first, second, *others = jax.random.split(key, 2 + len(self.vary))
+        params = {name: self.vary[name](k) for name, k in zip(sorted(self.vary), others)}  # noqa: B905
+        reference = None if self.references is None else self.references(second)
+        return cast(Episode(self.start(first, dtype=dtype), params, reference), dtype)
+
+    def plant_for(self, episode: Episode) -> Plant:
+        return self.plant.replace(params=episode.params) if episode.params else self.plant
+
+    def stage_cost(self, x: Array, u: Array, y: Array, reference: Array | None) -> Array:
+        """The cost of one sample, whichever way it was given."""
+        reference = cast(self.goal.y, x.dtype) if reference is None else reference
+        return goals.stage_cost(self.cost, self.output_cost, x, u, y, reference)
+
+    def __repr__(self) -> str:
+        return f"Task({self.plant}, horizon={self.horizon}, goal={self.goal.x})"
+
+
+def _ranges(plant: Plant, vary: Mapping[str, Any]) -> dict[str, Uniform]:
+    if not isinstance(vary, Mapping):
+        raise InputError("`vary` must be a dict from parameter names to (low, high).")
+    checks.known(vary, list(plant.params) if isinstance(plant.params, Mapping) else [], "vary")
+    ranges = {}
+    for name, pair in vary.items():
+        shape = np.shape(plant.params[name])
+        if hasattr(pair, "__len__"):
+            pair = [np.ravel(end) if np.ndim(end) else end for end in pair]
+        ends = checks.interval(pair, int(np.prod(shape)), f"vary[{name!r}]")
+        ranges[name] = Uniform(*(end.reshape(shape) for end in ends))
+    return ranges
+
+
+def _reference_ranges(plant: Plant, references: Any) -> dict[str, tuple[Any, Any]]:
+    if references is None:
+        return {}
+    if isinstance(references, Mapping):
+        checks.known(references, plant.outputs, "references")
+        pairs = {k: checks.interval(v, 1, f"references[{k!r}]") for k, v in references.items()}
+        return {name: (low[0], high[0]) for name, (low, high) in pairs.items()}
+    low, high = checks.interval(references, len(plant.outputs), "references")
+    return dict(zip(plant.outputs, zip(low, high, strict=True), strict=True))
+
+
+def _tolerance(plant: Plant, tolerance: Any) -> Any:
+    values = checks.for_each(tolerance, len(plant.states), "tolerance", finite=False)
+    if is_eager() and not np.all(values > 0):
+        raise InputError(f"`tolerance` must be positive, not {tolerance!r}.")
+    return values
+
+
+def _start(start: Any, states: int) -> UserFunction:
+    if not callable(start):
+        state = checks.vector(start, states, "start")
+        start = Uniform(state, state)
+    return UserFunction(start, "start", [np.zeros(2, np.uint32)], (states,))
+
+
+@eqx.filter_jit
+def _draw_starts(start: UserFunction) -> Array:
+    return jax.vmap(lambda key: start(key, dtype=float))(jax.random.split(jax.random.key(0), 256))
+
+
+def _sample_starts(start: UserFunction) -> np.ndarray:
+    starts = np.asarray(_draw_starts(start))
+    if not np.isfinite(starts).all():
+        raise InputError("`start` gives states that contain NaN or infinity.")
+    return starts
+
+
+@eqx.filter_jit
+def _first_values(task: Task, starts: Array, u: Array) -> tuple[Array, ...]:
+    def one(x: Array) -> tuple[Array, ...]:
+        y = task.plant.measure(x, u)
+        return task.plant.f(x, u), y, task.stage_cost(x, u, y, None)
+
+    return jax.vmap(one)(starts)
+
+
+def _check_start(task: Task, starts: np.ndarray) -> None:
+    u = np.asarray(task.goal.u)
+    names = ("f", "output", "output_cost" if task.cost is None else "cost")
+    for name, values in zip(names, _first_values(task, starts, u), strict=True):
+        bad = ~np.isfinite(np.asarray(values).reshape(len(starts), -1)).all(1)
+        if bad.any():
+            raise InputError(
+                f"`{name}` gives NaN or infinity at the start x = {starts[bad][0]}, u = {u}. "
+                f"Narrow `start`, or look in `{name}` for a division by zero, or the root or "
+                "logarithm of a negative number."
+            )

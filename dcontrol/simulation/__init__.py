@@ -1,0 +1,1 @@
+"""The closed-loop step, rollouts and evaluation."""

@@ -1,0 +1,132 @@
+"""Choose the cheapest fixed integration that is accurate on a task's own episodes."""
+
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from ..eager import is_concrete, is_eager
+from ..model import episodes as drawing
+from ..model.integrator import Integrator, change
+from ..model.plant import Plant
+from ..model.schemes import RK4, Rosenbrock, Scheme
+from ..model.signals import wrap
+from ..model.task import Episode, Task
+from .rollout import Drive, rollout
+
+TOLERANCE = 5e-4
+"""The error allowed over a whole episode, relative to each state's range."""
+
+_EPISODES = 32
+_MOST_STEPS = 2000
+_COUNTS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256)
+
+
+def calibrated(task: Task, policy: Any) -> Plant:
+    """The task's plant with a fixed number of substeps, for closed loops like this policy's.
+
+    It stays adaptive under a transformation, where there are no numbers to check, and where no
+    fixed choice is good enough.
+    """
+    plant, integrator = task.plant, task.plant.integrator
+    if integrator is None or integrator.substeps is not None:
+        return plant
+    if not (is_eager() and is_concrete((task, policy))):
+        return plant
+    with jax.enable_x64(True):
+        probes = _probes(task, policy)
+        for scheme, substeps in _candidates(integrator, len(plant.states)):
+            errors = np.asarray(_errors(plant, scheme, np.int32(substeps), *probes))
+            quiet, shaken = np.split(errors, 2)
+            # A shaken episode may end where the task never goes, so a few of those may fail.
+            if max(np.quantile(quiet, 0.95), np.quantile(shaken, 0.75)) <= TOLERANCE:
+                return plant.with_integrator(Integrator(scheme, substeps))
+    return plant
+
+
+def _candidates(integrator: Integrator, states: int) -> list[tuple[Scheme, int]]:
+    """Schemes and substeps, cheapest first."""
+    if integrator.scheme is not None:
+        return [(integrator.scheme, count) for count in _COUNTS]
+    priced = [(count, RK4, count) for count in _COUNTS]
+    priced += [(count * (1.5 + states / 2), Rosenbrock(), count) for count in _COUNTS[:10]]
+    return [(scheme, count) for _, scheme, count in sorted(priced, key=lambda row: row[0])]
+
+
+def _probes(task: Task, policy: Any) -> tuple[Any, Array, Array]:
+    """Accurate episodes: half under the policy alone, half also shaken by random inputs."""
+    plant, steps = task.plant, min(task.horizon, _MOST_STEPS)
+    episodes = jax.tree.map(np.array, drawing.draw(task, jax.random.key(0), _EPISODES, float))
+    if drawing.goal_moves(task):
+        ends = drawing.corners(task)
+        picks = np.random.default_rng(0).permutation(len(ends.x0))[np.arange(8) % len(ends.x0)]
+        for name, values in ends.params.items():
+            episodes.params[name][::2] = np.tile(values[picks].T, 2).T
+    shape = (_EPISODES, steps, len(plant.inputs))
+    low, high = plant.input_limits
+    size = (high - low) / 4
+    if not np.isfinite(size).all():
+        u = np.asarray(_trajectories(task, policy, episodes, np.zeros(shape))[1])
+        used = np.nan_to_num(np.abs(u - np.asarray(task.goal.u))).max(1)
+        typical = np.median(used, axis=0) / 4
+        size = np.where(np.isfinite(size), size, np.where(typical > 0, typical, 1))
+    shake = np.random.default_rng(0).uniform(-size, size, shape)
+    shake = shake[:, np.arange(steps) // 4]
+    shake[: _EPISODES // 2] = 0
+    return episodes.params, *_trajectories(task, policy, episodes, shake)
+
+
+@eqx.filter_jit
+def _trajectories(task: Task, policy: Any, episodes: Episode, shake: Array) -> tuple[Array, Array]:
+    """The states, and the inputs that act on them."""
+    plant, delay = task.plant, task.plant.signals.delay_steps
+
+    def record(now: Any) -> tuple[Array, Array]:
+        acting = now.before.plant.held[delay - 1] if delay else now.sample.u
+        return now.after.plant.x, acting
+
+    x, u = rollout(
+        plant,
+        policy,
+        episodes,
+        Drive(exploration=shake),
+        steps=shake.shape[1],
+        held=task.goal.u,
+        record=record,
+    ).records
+    return jnp.concatenate([episodes.x0[:, None], x], 1), u
+
+
+@eqx.filter_jit
+def _errors(plant: Plant, scheme: Scheme, substeps: Array, params: Any, x: Array, u: Array) -> Any:
+    """For each episode, the error that the candidate builds up, relative to the states' ranges.
+
+    Replaying the inputs overstates it for an unstable plant, and adding up the errors of single
+    samples overstates it for a damped one. So the smaller of the two counts.
+    """
+    size = jnp.abs(x).max(2)
+    valid = jnp.cumprod(size < 1e3 * (1 + jnp.nanmedian(size[:, :10])), axis=1) > 0
+    seen = jnp.where(valid[..., None], x, jnp.nan)
+    spread = jnp.nanmax(seen, 1) - jnp.nanmin(seen, 1)
+    spread = jnp.nanquantile(spread, 0.75, axis=0) + 1e-9 * jnp.abs(x[:, 0]).max(0) + 1e-300
+    spread = jnp.where(plant.signals.state_angles, jnp.minimum(spread, 2 * np.pi), spread)
+
+    def episode(params: Any, x: Array, u: Array, valid: Array) -> Array:
+        varied = plant.replace(params=params) if params else plant
+
+        def advance(x: Array, u: Array) -> Array:
+            return x + change(scheme, substeps, lambda x: varied.f(x, u), x, plant.dt)
+
+        def sample(replayed: Array, row: tuple[Array, ...]) -> tuple[Array, Array]:
+            before, u, after, valid = row
+            both = jax.vmap(advance, (0, None))(jnp.stack([replayed, before]), u)
+            error = jnp.abs(wrap(both - after[None], plant.signals.state_angles[None])) / spread[None]
+            return both[0], jnp.where(valid, jnp.nan_to_num(error, nan=1e9, posinf=1e9), 0)
+
+        errors = lax.scan(sample, x[0], (x[:-1], u, x[1:], valid[1:]))[1]
+        return jnp.minimum(errors[:, 0].max(), errors[:, 1].sum(0).max())
+
+    return jax.vmap(episode)(params, x, u, valid)

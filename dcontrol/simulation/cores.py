@@ -1,0 +1,32 @@
+"""Run independent compiled calls on all cores.
+
+XLA runs a loop of small kernels on one core, but calls from several threads run side by side.
+"""
+
+import os
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import jax
+
+COUNT = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+_POOL = ThreadPoolExecutor(COUNT, thread_name_prefix="dcontrol")
+
+
+def each(function: Callable[[Any], Any], items: Iterable[Any]) -> list[Any]:
+    """`[function(item) for item in items]`, side by side, with the caller's JAX precision."""
+    wide = jax.config.read("jax_enable_x64")
+
+    def call(item: Any) -> Any:
+        with jax.enable_x64(wide):
+            return jax.block_until_ready(function(item))
+
+    first, *others = items
+    waiting = [_POOL.submit(call, item) for item in others]
+    results = [call(first)]
+    for future, item in zip(waiting, others, strict=True):
+        # Work that no thread has taken up yet runs here, so a nested call cannot deadlock.
+        results.append(call(item) if future.cancel() else future.result())
+    return results

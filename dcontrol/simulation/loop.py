@@ -1,0 +1,74 @@
+"""The one closed-loop step. Simulation scans it, training differentiates it, margins linearise it."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from ..model import sampled
+from ..model.plant import Plant
+
+Tap = Callable[[Array], Array]
+
+
+class Loop(NamedTuple):
+    """The whole state of a closed loop."""
+
+    plant: sampled.Sampled
+    policy: Any
+
+
+class Sample(NamedTuple):
+    """The signals of one sample, in the order in which they arise."""
+
+    output: Array
+    measured: Array
+    command: Array
+    u: Array
+
+
+class Taps(NamedTuple):
+    """The places where a caller may change a signal: to add noise, or to open the loop."""
+
+    sensor: Tap = lambda y: y
+    command: Tap = lambda u: u
+    actuator: Tap = lambda u: u
+    state: Tap = lambda x: x
+
+
+def begin(plant: Plant, policy: Any, x: Array, u: Any, sensor: Tap = lambda y: y) -> Loop:
+    """The loop before its first step: at `x`, with `u` held so far."""
+    state = sampled.at_rest(plant, x, u)
+    y = sensor(sampled.measure(plant, state))
+    first = jax.tree.map(jnp.asarray, policy.init(y))
+    return Loop(state, jax.tree.map(lambda a: _like(a, x), first))
+
+
+def step(
+    plant: Plant,
+    policy: Any,
+    loop: Loop,
+    taps: Taps = Taps(),  # noqa: B008
+    *,
+    reference: Array | None = None,
+    applied: Array | None = None,
+) -> tuple[Loop, Sample]:
+    """Measure, let the policy act, clip its input to the plant's limits, and hold it for `dt`."""
+    output = sampled.measure(plant, loop.plant)
+    measured = taps.sensor(output)
+    # A user's own policy need not take the keywords that are not in use.
+    extras = {k: v for k, v in (("reference", reference), ("applied", applied)) if v is not None}
+    state, command = policy.step(loop.policy, measured, **extras)
+    state = jax.tree.map(lambda new, old: jnp.asarray(new, old.dtype), state, loop.policy)
+    command = jnp.asarray(command, output.dtype).reshape(len(plant.inputs))
+    u = plant.limit(taps.command(command))
+    after = sampled.advance(plant, loop.plant, taps.actuator(u))
+    after = after._replace(x=taps.state(after.x))
+    return Loop(after, state), Sample(output, measured, command, u)
+
+
+def _like(leaf: Array, x: Array) -> Array:
+    floating = jnp.issubdtype(leaf.dtype, jnp.floating)
+    return jnp.asarray(leaf, x.dtype if floating else leaf.dtype)

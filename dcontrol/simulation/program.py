@@ -1,0 +1,120 @@
+"""The compiled cost of a task, and its gradient."""
+
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jaxtyping import Float
+
+from .. import checks
+from ..eager import default_float, is_eager
+from ..errors import InputError
+from ..model.function import UserFunction
+from ..model.policy import FunctionPolicy, as_policy, is_stateful
+from ..model.task import Episode, Task
+from . import cores
+from .calibrate import calibrated
+from .rollout import Moment, noise, rollout
+
+_TILE = 256
+"""Episodes that run together on a CPU: enough to fill its vectors, few enough for its cache."""
+
+
+def stage_cost(task: Task, now: Moment) -> Array:
+    return task.stage_cost(now.before.plant.x, now.sample.u, now.sample.output, now.reference)
+
+
+class Program(eqx.Module):
+    """A task whose integration has been fixed, ready to run on batches of starts."""
+
+    task: Task
+
+    def cost(self, policy: Any, x0: Any, *, seed: Any = 0) -> Float[Array, ""]:
+        """The stage costs summed over the horizon, averaged over the rows of `x0`.
+
+        `seed` draws the plant's noise and the task's `vary` and `references`. The result is
+        differentiable with respect to the policy, `x0` and this program's plant parameters.
+        """
+        return self._run(policy, x0, seed, gradient=False)
+
+    def value_and_grad(self, policy: Any, x0: Any, *, seed: Any = 0) -> tuple[Array, Any]:
+        """`cost`, and its gradient with respect to the policy's floating-point arrays."""
+        return self._run(policy, x0, seed, gradient=True)
+
+    def _run(self, policy: Any, x0: Any, seed: Any, gradient: bool) -> Any:
+        n = len(self.task.plant.states)
+        if not isinstance(x0, jax.Array):
+            single = isinstance(x0, np.ndarray) and x0.dtype == np.float32
+            x0 = checks.real(x0, "x0").astype(np.float32 if single else default_float())
+        if x0.ndim not in (1, 2) or x0.shape[-1] != n or not x0.size:
+            raise InputError(f"`x0` must have shape (batch, {n}), but has shape {x0.shape}.")
+        if is_stateful(policy) or not any(map(eqx.is_array, jax.tree.leaves(policy))):
+            checked = as_policy(policy, self.task.plant)
+            policy = checked if gradient is False else policy
+        count = x0.size // n
+        on_cpu = jax.default_backend() == "cpu"
+        tiles = -(-count // _TILE) if on_cpu else 1
+        if on_cpu and is_eager() and count >= 64:
+            tiles = -(-tiles // cores.COUNT) * cores.COUNT if count > 32 * cores.COUNT else 2
+        groups = int(np.gcd(tiles, cores.COUNT)) if is_eager() else 1
+        seed = seed if isinstance(seed, jax.Array) else np.uint32(seed)
+        shares = [(np.int32(group), groups, tiles) for group in range(groups)]
+        if groups == 1:
+            return _share(self.task, policy, x0, seed, gradient, *shares[0])
+        return _sum(cores.each(lambda s: _share(self.task, policy, x0, seed, gradient, *s), shares))
+
+
+@jax.jit
+def _sum(parts: list[Any]) -> Any:
+    return jax.tree.map(lambda *terms: sum(terms[1:], terms[0]), *parts)
+
+
+@eqx.filter_jit
+def _share(
+    task: Task, policy: Any, x0: Any, seed: Any, gradient: bool, group: Any, groups: int, tiles: int
+) -> Any:
+    """What one of `groups` equal shares of the batch adds to the mean, a tile at a time."""
+    x0 = x0.reshape(-1, len(task.plant.states)).astype(jnp.result_type(x0, 1.0))
+    count, dtype, plant = len(x0), x0.dtype, task.plant
+    size = -(-count // tiles)
+
+    def cost(policy: Any, tile: Array) -> Array:
+        if not is_stateful(policy):
+            example = [np.zeros(len(plant.outputs), dtype)]
+            policy = FunctionPolicy(UserFunction(policy, "policy", example, (len(plant.inputs),)))
+        rows = tile * size + jnp.arange(size)
+        # Keys go by row, so that the result does not depend on how the batch is cut.
+        keys = jax.vmap(lambda row: jax.random.split(jax.random.fold_in(key, row)))(rows)
+        episodes: Episode = jax.vmap(lambda key: task.draw(key, dtype))(keys[:, 0])
+        drive = jax.vmap(lambda key: noise(plant, key, 1, task.horizon, dtype))(keys[:, 1])
+        totals = rollout(
+            plant,
+            policy,
+            episodes._replace(x0=x0[jnp.minimum(rows, count - 1)]),
+            jax.tree.map(lambda a: a[:, 0], drive),
+            steps=task.horizon,
+            held=task.goal.u,
+            score=lambda now: stage_cost(task, now),
+        ).total
+        return jnp.where(rows < count, totals, 0).sum() / count
+
+    key, each = jax.random.key(seed), tiles // groups
+    one = eqx.filter_value_and_grad(cost) if gradient else cost
+    if each == 1:
+        return one(policy, group)
+    parts = lax.map(lambda tile: one(policy, tile), group * each + jnp.arange(each))
+    return jax.tree.map(lambda a: a.sum(0), parts)
+
+
+def compile(task: Task, policy: Any) -> Program:
+    """The tuned program for a task's cost under policies like this one.
+
+    The integration is chosen here, by an error check on the policy's closed loop.
+    """
+    if not isinstance(task, Task):
+        raise InputError(f"`task` must be a dc.Task, not a {type(task).__name__}.")
+    plant = calibrated(task, as_policy(policy, task.plant))
+    return Program(eqx.tree_at(lambda task: task.plant, task, plant))

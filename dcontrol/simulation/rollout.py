@@ -1,0 +1,138 @@
+"""Run the closed loop on a batch of episodes, through the compiler."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from ..compiler.scan import batch_scan
+from ..eager import cast
+from ..model.plant import Plant
+from ..model.task import Episode
+from . import loop as closed
+
+_DIVERGED = 1e12
+"""An episode has diverged once a state is this many times its start, or its start plus one."""
+
+
+class Drive(NamedTuple):
+    """What acts on the loop from outside. Each is None or has shape (batch, steps, size)."""
+
+    sensor: Any = None
+    process: Any = None
+    exploration: Any = None
+    """Added to the policy's input before the limits. The policy is told the result."""
+    disturbance: Any = None
+    """Added after the limits. The policy is not told."""
+    reference: Any = None
+
+
+class Moment(NamedTuple):
+    """One sample of one episode, as `record` and `score` see it."""
+
+    episode: Episode
+    extra: Any
+    before: closed.Loop
+    sample: closed.Sample
+    after: closed.Loop
+    reference: Array | None
+    alive: Array
+
+
+class Rollout(NamedTuple):
+    last: closed.Loop
+    total: Array
+    ok: Array
+    records: Any
+
+
+def noise(plant: Plant, key: Any, batch: int, steps: int, dtype: Any) -> Drive:
+    """The plant's own sensor and process noise."""
+
+    def draw(key: Any, deviation: np.ndarray) -> Array | None:
+        if not deviation.any():
+            return None
+        unit = jax.random.normal(key, (batch, steps, len(deviation)), jnp.float32)
+        return unit.astype(dtype) * np.asarray(deviation, dtype)[None, None]
+
+    first, second = jax.random.split(key)
+    return Drive(draw(first, plant.signals.sensor_noise), draw(second, plant.signals.process_noise))
+
+
+def _adding(term: Array | None) -> closed.Tap:
+    return (lambda signal: signal) if term is None else (lambda signal: signal + term)
+
+
+def rollout(
+    plant: Plant,
+    policy: Any,
+    episodes: Episode,
+    drive: Drive,
+    *,
+    steps: int,
+    held: Any,
+    score: Callable[[Moment], Array] | None = None,
+    record: Callable[[Moment], Any] = lambda _: None,
+    extra: Any = None,
+    bound: Callable[[Array], Array] | None = None,
+    at_command: closed.Tap = lambda u: u,
+    backward: Callable[[Any], Any] | None = None,
+) -> Rollout:
+    """Sum `score` and stack `record` over `steps` samples of each episode.
+
+    `held` is the input before the start, and `extra` is anything else that `score` needs for each
+    episode. With `bound`, an episode stops where it is, and stops scoring, once `bound(x)` is
+    false or a signal is not finite. `backward` rewrites the cotangent of the loop's state.
+    """
+    dtype = episodes.x0.dtype
+    policy = cast(policy, dtype)
+    tells = drive.exploration is not None
+
+    def plant_for(episode: Episode) -> Plant:
+        return plant.replace(params=episode.params) if episode.params else plant
+
+    def begin(episode: Episode, held: Array, sensor: Any) -> closed.Loop:
+        return closed.begin(plant_for(episode), policy, episode.x0, held, _adding(sensor))
+
+    def step(fixed: Any, carry: Any, now: Drive) -> tuple[Any, Any]:
+        (episode, extra), (before, last, total, alive) = fixed, carry
+        reference = episode.reference if now.reference is None else now.reference
+        taps = closed.Taps(
+            _adding(now.sensor),
+            lambda u: _adding(now.exploration)(at_command(u)),
+            _adding(now.disturbance),
+            _adding(now.process),
+        )
+        after, sample = closed.step(
+            plant_for(episode), policy, before, taps, reference=reference, applied=last
+        )
+        moment = Moment(episode, extra, before, sample, after, reference, alive)
+        points = jnp.zeros((), dtype) if score is None else score(moment)
+        if bound is not None:
+            alive = alive & bound(after.plant.x) & jnp.isfinite(points + sample.u.sum())
+            after = jax.tree.map(lambda new, old: jnp.where(alive, new, old), after, before)
+            points = jnp.where(alive, points, 0)
+        sent = sample.u if bound is None or not tells else jnp.where(alive, sample.u, last)
+        return (after, sent if tells else None, total + points, alive), record(moment)
+
+    batch = len(episodes.x0)
+    held = jnp.broadcast_to(jnp.asarray(held, dtype), (batch, len(plant.inputs)))
+    first = jax.vmap(begin)(episodes, held, None if drive.sensor is None else drive.sensor[:, 0])
+    (last, _, total, ok), records = batch_scan(
+        step,
+        (episodes._replace(x0=None), extra),
+        (first, held if tells else None, jnp.zeros(batch, dtype), jnp.ones(batch, bool)),
+        drive,
+        length=steps,
+        backward=backward,
+    )
+    return Rollout(last, total, ok, records)
+
+
+def finite_and_bounded(x0: Array) -> Callable[[Array], Array]:
+    """The `bound` that defines divergence."""
+    limit = _DIVERGED * (1 + jnp.nan_to_num(jnp.abs(jax.lax.stop_gradient(x0)), posinf=0).max())
+    return lambda x: jnp.all(jnp.abs(x) < limit)

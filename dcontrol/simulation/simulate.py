@@ -1,0 +1,161 @@
+"""Simulate a plant under a policy or a given input."""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jaxtyping import Bool, Float
+
+from .. import checks
+from ..eager import default_float, is_eager, precise
+from ..errors import InputError
+from ..model.plant import Plant
+from ..model.policy import FunctionPolicy, Policy, as_policy, goal_of, is_stateful
+from ..model.signals import Signals
+from ..model.task import Episode
+from .rollout import Drive, Moment, finite_and_bounded, noise, rollout
+
+
+class Trajectory(eqx.Module):
+    """Row k holds the time, the state, its measurement `y` and the input `u` sent after it.
+
+    `t` and `x` have one row more. After an episode diverges, `ok` is false and its rows are NaN.
+    """
+
+    t: Float[Array, " steps+1"]
+    x: Float[Array, "*batch steps+1 n"]
+    u: Float[Array, "*batch steps m"]
+    y: Float[Array, "*batch steps p"]
+    ok: Bool[Array, "*batch"]
+    signals: Signals = eqx.field(static=True)
+
+    def plot(self, path: str | os.PathLike | None = None) -> Any:
+        """A matplotlib figure of the states and inputs, also saved to `path` if one is given."""
+        from ..report.response import plot_response
+
+        return plot_response(self, path)
+
+    def __repr__(self) -> str:
+        return f"Trajectory(x of shape {self.x.shape}, dt={self.signals.dt:g}, ok={self.ok})"
+
+
+class _Silent(Policy):
+    """Leaves the input to the drive, which is how an open loop runs."""
+
+    inputs: int = eqx.field(static=True)
+
+    def init(self, y: Any) -> tuple[()]:
+        return ()
+
+    def step(self, state: Any, y: Any, reference: Any = None, applied: Any = None) -> Any:
+        return state, jnp.zeros(self.inputs, y.dtype)
+
+
+@eqx.filter_jit
+def run(
+    plant: Plant, policy: Any, episodes: Episode, drive: Drive, held: Any, key: Any, steps: int
+) -> Trajectory:
+    """A batch of trajectories."""
+    x0 = episodes.x0
+    own = noise(plant, key, len(x0), steps, x0.dtype)
+    bound = finite_and_bounded(x0)
+
+    def record(now: Moment) -> tuple[Array, ...]:
+        x, u, y = now.after.plant.x, now.sample.u, now.sample.measured
+        kept = (now.alive & bound(x), now.alive, now.alive)
+        return tuple(jnp.where(keep, a, jnp.nan) for keep, a in zip(kept, (x, u, y), strict=True))
+
+    drive = drive._replace(sensor=own.sensor, process=own.process)
+    result = rollout(
+        plant, policy, episodes, drive, steps=steps, held=held, record=record, bound=bound
+    )
+    x, u, y = result.records
+    t = jnp.arange(steps + 1, dtype=x0.dtype) * plant.dt
+    return Trajectory(t, jnp.concatenate([x0[:, None], x], 1), u, y, result.ok, plant.signals)
+
+
+def _series(value: Any, name: str, batch: int, steps: int, size: int, dtype: Any) -> Any:
+    """A constant, a row for each step, or that for each episode, as (batch, steps, size)."""
+    array = checks.real(value, name)
+    if size == 1 and array.shape == (steps,):
+        array = array[:, None]
+    if array.shape not in ((), (size,), (steps, size), (batch, steps, size), (batch, 1, size)):
+        raise InputError(
+            f"`{name}` must have shape ({size},), ({steps}, {size}) or "
+            f"({batch}, {steps}, {size}), but has shape {array.shape}."
+        )
+    xp = np if is_eager() else jnp
+    return xp.broadcast_to(array.astype(dtype), (batch, steps, size))
+
+
+def _reference(plant: Plant, policy: Any, reference: Any) -> Any:
+    if isinstance(policy, FunctionPolicy | _Silent):
+        raise InputError("`reference` needs a policy whose `step` takes one, not a plain function.")
+    if not isinstance(reference, Mapping):
+        return reference
+    checks.known(reference, plant.outputs, "reference")
+    goal = goal_of(policy)
+    rest = np.zeros(len(plant.outputs)) if goal is None else goal.y
+    columns = [reference.get(name, y) for name, y in zip(plant.outputs, rest, strict=True)]
+    return jnp.stack(jnp.broadcast_arrays(*(checks.real(c, "reference") for c in columns)), -1)
+
+
+def resting_input(plant: Plant, policy: Any) -> np.ndarray:
+    """The input before the start: the one that holds the policy's goal, else the nearest to 0."""
+    goal = goal_of(policy)
+    return np.clip(np.zeros(len(plant.inputs)) if goal is None else goal.u, *plant.input_limits)
+
+
+@precise
+def simulate(
+    plant: Plant,
+    policy: Any,
+    x0: Any,
+    *,
+    steps: int | None = None,
+    seed: Any = 0,
+    reference: Any = None,
+    disturbance: Any = None,
+) -> Trajectory:
+    """Run the closed loop from `x0`, or from each row of it.
+
+    Args:
+        policy: a policy, a function `y -> u`, or an array of inputs with a row for each step.
+        seed: for the plant's noise.
+        reference: the wanted output: constant, a row for each step, or `{output name: value}`.
+        disturbance: added to the input after its limits, unknown to the policy; shaped likewise.
+    """
+    if not isinstance(plant, Plant):
+        raise InputError("`plant` must be a plant. For a task, pass task.plant.")
+    n, m = len(plant.states), len(plant.inputs)
+    x0 = checks.real(x0, "x0")
+    if x0.ndim > 2 or not x0.size or (x0.shape[-1:] or (1,)) != (n,):
+        raise InputError(f"`x0` must have shape ({n},) or (batch, {n}), but has {x0.shape}.")
+    dtype = x0.dtype if isinstance(x0, jax.Array) else default_float()
+    starts = x0.reshape(-1, n).astype(dtype)
+    open_loop = not (callable(policy) or is_stateful(policy))
+    if open_loop:
+        policy = checks.real(policy, "policy")
+        if steps is None and policy.ndim:
+            steps = policy.shape[1 if policy.ndim == 3 else 0]
+    steps = checks.count(steps, "steps")
+
+    def series(value: Any, name: str, size: int) -> Any:
+        return None if value is None else _series(value, name, len(starts), steps, size, dtype)
+
+    inputs = series(policy, "policy", m) if open_loop else None
+    policy = _Silent(m) if open_loop else as_policy(policy, plant)
+    if reference is not None:
+        reference = series(_reference(plant, policy, reference), "reference", len(plant.outputs))
+    drive = Drive(None, None, inputs, series(disturbance, "disturbance", m), reference)
+    held, key = resting_input(plant, policy), jax.random.key(seed)
+    result = run(plant, policy, Episode(starts, {}, None), drive, held, key, steps)
+    if x0.ndim == 2:
+        return result
+    x, u, y, ok = (np.asarray(a)[0] if is_eager() else a[0] for a in jax.tree.leaves(result)[1:])
+    return Trajectory(result.t, x, u, y, ok, plant.signals)  # pyright: ignore[reportArgumentType]
