@@ -74,6 +74,14 @@ def count(value: Any, name: str, *, least: int = 1) -> int:
     return int(value)
 
 
+def samples(delay: float, dt: float) -> int:
+    """A delay as a whole number of samples."""
+    steps = round(delay / dt)
+    if abs(steps - delay / dt) > 1e-6:
+        raise InputError(f"`delay` must be a multiple of `dt`: {delay:g} s is not one of {dt:g} s.")
+    return steps
+
+
 def known(given: Any, names: Sequence[str], argument: str) -> None:
     """Raise unless each of `given` is among `names`."""
     for name in given:

@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.tree_util import Partial
 
 from .graph import Node, in_order
 from .lower import Lowering
@@ -19,7 +20,7 @@ def batch_scan(
     xs: Any = None,
     *,
     length: int,
-    backward: Callable[[Any], Any] | None = None,
+    backward: Partial | None = None,
 ) -> tuple[Any, Any]:
     """`vmap(lambda fixed, carry, xs: lax.scan(partial(step, fixed), carry, xs))`, but faster.
 
@@ -57,7 +58,7 @@ def batch_scan(
 
     def body(now: list[list[Any]], x: list[list[Any]]) -> tuple[Any, Any]:
         if backward is not None:
-            now = _on_cotangent(jax.vmap(backward, in_axes=-1, out_axes=-1))(now)
+            now = _on_cotangent(backward, now)
         inner = outer.given(inputs, _flat(now + x))
         return [inner.batched(p) for p in updated], [inner.batched(p) for p in recorded]
 
@@ -107,18 +108,18 @@ def _join(cut: list[list[Any]], likes: Sequence[Node], tree: Any, leading: int) 
     return jax.tree.unflatten(jax.tree.structure(tree), leaves)
 
 
-def _on_cotangent(rewrite: Callable[[Any], Any]) -> Callable[[Any], Any]:
-    """The identity on a carry, with `rewrite` applied to its floating-point cotangents."""
+@jax.custom_vjp
+def _identity(rewrite: Any, floats: Any) -> Any:
+    return floats
 
-    @jax.custom_vjp
-    def identity(floats: Any) -> Any:
-        return floats
 
-    identity.defvjp(lambda floats: (floats, None), lambda _, cotangent: (rewrite(cotangent),))
+_identity.defvjp(
+    lambda rewrite, floats: (floats, rewrite),
+    lambda rewrite, cotangent: (None, jax.vmap(rewrite, in_axes=-1, out_axes=-1)(cotangent)),
+)
 
-    def apply(carry: list[list[Any]]) -> list[list[Any]]:
-        real = [jnp.issubdtype(parts[0].dtype, jnp.floating) for parts in carry]
-        floats = identity([parts if r else [] for parts, r in zip(carry, real, strict=True)])
-        return [new or old for new, old in zip(floats, carry, strict=True)]
 
-    return apply
+def _on_cotangent(rewrite: Any, carry: list[list[Any]]) -> list[list[Any]]:
+    """The same carry, with `rewrite` applied to its floating-point cotangents."""
+    real = [p if jnp.issubdtype(p[0].dtype, jnp.floating) else [] for p in carry]
+    return [new or old for new, old in zip(_identity(rewrite, real), carry, strict=True)]

@@ -7,10 +7,10 @@ the closed loop is stable, so convergence is also the proof of stability.
 from collections.abc import Callable
 from typing import NamedTuple
 
-import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
-from .dense import identity, iterate, norm, product, solve, symmetric, transpose
+from .dense import identity, iterate, module, norm, product, solve, symmetric, transpose
 
 
 class Doubled(NamedTuple):
@@ -21,31 +21,31 @@ class Doubled(NamedTuple):
 
 def _most_steps(like: Array) -> int:
     """Past this many, a pole is too near the boundary for rounding to tell which side it is on."""
-    return int(jnp.finfo(like.dtype).nmant) - 2
+    return int(np.finfo(like.dtype).nmant) - 2
 
 
 def _run(update: Callable[..., tuple[Array, ...]], state: tuple[Array, ...]) -> Doubled:
     """Repeat `update` on (A, ..., X) until A is too small to change X."""
     A = state[0]
-    small, most = jnp.finfo(A.dtype).eps ** 0.5 / 4, _most_steps(A)
+    small, most = np.finfo(A.dtype).eps ** 0.5 / 4, _most_steps(A)
 
     def step(carry: tuple) -> tuple:
         new = update(*carry[2:])
         return (carry[0] + 1, norm(new[0]), *new)
 
-    start = (jnp.zeros(A.shape[2:], jnp.int32), jnp.ones(A.shape[2:], A.dtype), *state)
+    start = (module(A).zeros(A.shape[2:], np.int32), module(A).ones(A.shape[2:], A.dtype), *state)
     steps, size, *_, X = iterate(
-        lambda c: (c[0] < most) & (c[1] > small) & jnp.isfinite(c[1]), step, start
+        lambda c: (c[0] < most) & (c[1] > small) & module(A).isfinite(c[1]), step, start
     )
     return Doubled(X, size <= small, steps)
 
 
 def riccati_doubling(A: Array, G: Array, H: Array) -> Doubled:
     """X = A' X (I + G X)^-1 A + H, for symmetric G and H."""
-    size = A.shape[0]
+    size, eye = len(A), identity(A)
 
     def update(A: Array, G: Array, H: Array) -> tuple[Array, Array, Array]:
-        solved = solve(identity(A) + product(G, H), jnp.concatenate([A, G], 1))
+        solved = solve(eye + product(G, H), module(A).concatenate([A, G], 1))
         both = product(A, solved)
         return (
             both[:, :size],
@@ -59,7 +59,7 @@ def riccati_doubling(A: Array, G: Array, H: Array) -> Doubled:
 def stable_lyapunov(A: Array, H: Array, discrete: bool) -> Doubled:
     """X = A'XA + H, or A'X + XA + H = 0, for a stable A and any H."""
     if not discrete:
-        eye = jnp.broadcast_to(identity(A), A.shape)
+        eye = identity(A)
         shift = cayley_shift(A)[None, None]
         inverse = solve(A - shift * eye, eye)
         A, H = eye + 2 * shift * inverse, 2 * shift * product(transpose(inverse), H, inverse)
@@ -68,7 +68,7 @@ def stable_lyapunov(A: Array, H: Array, discrete: bool) -> Doubled:
 
 def cayley_riccati(A: Array, G: Array, H: Array, shift: Array) -> tuple[Array, Array, Array]:
     """The discrete equation with the same stabilising solution as A'X + XA - XGX + H = 0."""
-    eye = jnp.broadcast_to(identity(A), A.shape)
+    eye = identity(A)
     shift = shift[None, None]
     inverse = solve(A - shift * eye, eye)
     weighted = product(transpose(inverse), H)
@@ -83,9 +83,10 @@ def cayley_riccati(A: Array, G: Array, H: Array, shift: Array) -> tuple[Array, A
 def cayley_shift(A: Array, G: Array | None = None, H: Array | None = None) -> Array:
     """The geometric mean of bounds on the fastest and slowest poles, which converges fastest."""
     if G is not None and H is not None:
-        A = jnp.concatenate([jnp.concatenate([A, -G], 1), jnp.concatenate([-H, -transpose(A)], 1)])
+        join = module(A).concatenate
+        A = join([join([A, -G], 1), join([-H, -transpose(A)], 1)])
     fastest = norm(A)
-    slowest = 1 / norm(solve(A, jnp.broadcast_to(identity(A), A.shape)))
-    floor = fastest * jnp.finfo(A.dtype).eps ** 0.5
+    slowest = 1 / norm(solve(A, identity(A)))
+    floor = fastest * np.finfo(A.dtype).eps ** 0.5
     # The odd factor keeps the shift off the eigenvalues of matrices made of round numbers.
-    return 1.0627 * jnp.sqrt(fastest * jnp.where(slowest > floor, slowest, floor))
+    return 1.0627 * module(A).sqrt(fastest * module(A).where(slowest > floor, slowest, floor))

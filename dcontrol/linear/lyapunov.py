@@ -4,7 +4,6 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -13,8 +12,9 @@ from jaxtyping import ArrayLike, Float
 from ..eager import is_eager, precise
 from ..errors import SolveError
 from . import matrices
-from .dense import batch_last, largest, product
+from .dense import batch_last, iterate, largest, module, product, repeat
 from .doubling import stable_lyapunov
+from .tiered import Tiered
 
 
 def _operator(A: Array, X: Array, discrete: bool) -> Array:
@@ -22,58 +22,62 @@ def _operator(A: Array, X: Array, discrete: bool) -> Array:
     return X - product(A, X, A.T) if discrete else -product(A, X) - product(X, A.T)
 
 
-def _by_doubling(A: Array, Q: Array, discrete: bool) -> Array:
-    def solve(A: Array, Q: Array) -> Array:
+def _by_doubling(A: Any, Q: Any, discrete: bool) -> Any:
+    def solve(A: Any, Q: Any) -> Any:
         result = stable_lyapunov(A, Q, discrete)
-        return jnp.where(result.converged[None, None], result.X, jnp.nan)
+        return module(A).where(result.converged[None, None], result.X, np.nan)
 
     return batch_last(solve)(A.T, Q)
 
 
-def _by_eigenvectors(A: Array, Q: Array, discrete: bool) -> Array:
+def _by_eigenvectors(A: Any, Q: Any, discrete: bool) -> Any:
     """For any A: diagonalise a matrix next to it, which is never defective, and refine."""
-    eps = jnp.finfo(A.dtype).eps
+    xp, eps = module(A), float(np.finfo(A.dtype).eps)
     nudge = np.sin(np.arange(1, A.size + 1) ** 2).reshape(A.shape).astype(A.dtype)
-    poles, V = jnp.linalg.eig(A + eps**0.5 * largest(A) * nudge)
-    W = jnp.linalg.inv(V)
-    divisor = 1 - poles[:, None] * poles if discrete else -poles[:, None] - poles
+    poles, V = xp.linalg.eig(A + eps**0.5 * largest(A) * nudge)
+    W = xp.linalg.inv(V)
+    left, right = poles[:, None], poles[None]
+    divisor = 1 - left * right if discrete else -left - right
 
-    def refine(_: int, state: tuple[Array, Array]) -> tuple[Array, Array]:
+    def refine(_: int, state: tuple[Any, Any]) -> tuple[Any, Any]:
         residual = (Q - _operator(A, state[0], discrete)).astype(V.dtype)
         change = product(V, product(W, residual, W.T) / divisor, V.T).real
         return state[0] + change, change
 
-    X, change = lax.fori_loop(0, 12, refine, (jnp.zeros_like(Q), jnp.zeros_like(Q)))
-    return jnp.where(largest(change) <= eps**0.5 * largest(X), X, jnp.nan)
+    X, change = repeat(12, refine, (xp.zeros_like(Q), xp.zeros_like(Q)))
+    return xp.where(largest(change) <= eps**0.5 * largest(X), X, np.nan)
 
 
-def _for_any_matrix(A: Array, Q: Array, discrete: bool) -> Array:
-    d = _balancing(A)
-    A, Q = A * d / d[:, None], Q / d / d[:, None]
+def _for_any_matrix(A: Any, Q: Any, discrete: bool) -> Any:
+    xp, d = module(A), _balancing(A)[None]
+    A, Q = A * d / d.T, Q / d / d.T
     X = _by_doubling(A, Q, discrete)
     if not discrete:  # The Cayley transform loses digits where the poles are spread widely.
         X = X + _by_doubling(A, Q - _operator(A, X, discrete), discrete)
     # A loop that runs at most once, because under vmap a cond would always take both branches.
-    _, X = lax.while_loop(
+    _, X = iterate(
         lambda state: state[0],
-        lambda _: (jnp.array(False), _by_eigenvectors(A, Q, discrete)),
-        (jnp.isnan(X).any() & jnp.isfinite(largest(A) + largest(Q)), X),
+        lambda _: (xp.array(False), _by_eigenvectors(A, Q, discrete)),
+        (xp.isnan(X).any() & xp.isfinite(largest(A) + largest(Q)), X),
     )
-    return X * d * d[:, None]
+    return X * d * d.T
 
 
-def _balancing(A: Array) -> Array:
-    a = jnp.abs(A)
+def _balancing(A: Any) -> Any:
+    xp, a = module(A), abs(A)
 
-    def sweep(_: int, d: Array) -> Array:
-        row, column = (a * d).sum(1) / d, (a / d[:, None]).sum(0) * d
-        return d * jnp.where((row > 0) & (column > 0), (row / column) ** 0.25, 1)
+    def sweep(_: int, d: Any) -> Any:
+        row, column = (a * d[None]).sum(1) / d, (a / d[:, None]).sum(0) * d
+        return d * xp.where((row > 0) & (column > 0), (row / column) ** 0.25, 1)
 
-    return lax.fori_loop(0, 8, sweep, jnp.ones_like(a[0]))
+    return repeat(8, sweep, xp.ones_like(a[0]))
 
 
-def _implicit(method: Callable[..., Array], A: Array, Q: Array, discrete: bool) -> Array:
-    fixed = lax.stop_gradient(A)
+def _implicit(method: Callable[..., Any], A: Any, Q: Any, discrete: bool) -> Any:
+    if module(A, Q) is np:
+        with np.errstate(all="ignore"):
+            return method(A, Q, discrete)
+    fixed = lax.stop_gradient(jnp.asarray(A))
     return lax.custom_linear_solve(
         lambda X: _operator(A, X, discrete),
         Q,
@@ -82,19 +86,17 @@ def _implicit(method: Callable[..., Array], A: Array, Q: Array, discrete: bool) 
     )
 
 
-def stable_solution(A: Array, Q: Array, discrete: bool) -> Array:
+def stable_solution(A: Any, Q: Any, discrete: bool) -> Any:
     """The solution for a stable A, and NaN for any other."""
     return _implicit(_by_doubling, A, Q, discrete)
 
 
-@functools.partial(jax.jit, static_argnums=2)
-def _solution(A: Array, Q: Array, discrete: bool) -> Array:
-    return _implicit(_for_any_matrix, A, Q, discrete)
+_solution = Tiered(functools.partial(_implicit, _for_any_matrix))
 
 
 def _solve(A: Any, Q: Any, discrete: bool) -> Any:
     A = matrices.square(A, "A")
-    X = _solution(*matrices.common_precision(A, matrices.matrix(Q, "Q", *A.shape)), discrete)
+    X = _solution(*matrices.common_precision(A, matrices.matrix(Q, "Q", *A.shape)), discrete=discrete)
     if is_eager() and not np.isfinite(X).all():
         relation = "multiply to 1" if discrete else "sum to 0"
         raise SolveError(

@@ -8,7 +8,7 @@ import numpy as np
 from .. import checks
 from ..eager import is_eager
 from ..errors import InputError
-from .dense import largest, transpose
+from .dense import largest, module
 
 
 def matrix(value: Any, name: str, rows: int | None = None, columns: int | None = None) -> Any:
@@ -27,22 +27,18 @@ def matrix(value: Any, name: str, rows: int | None = None, columns: int | None =
     return array
 
 
-def square(value: Any, name: str) -> Any:
+def square(value: Any, name: str, *, empty: bool = False) -> Any:
     array = matrix(value, name)
-    if array.shape[0] != array.shape[1] or not array.size:
+    if array.shape[0] != array.shape[1] or not (array.size or empty):
         raise InputError(f"`{name}` must be a square matrix, but has shape {array.shape}.")
     return array
 
 
 def is_symmetric(a: Any) -> Any:
     """Symmetric to within the rounding of a product in float32, entry by entry."""
-    xp = np if isinstance(a, np.ndarray) else jnp
-    size = xp.sqrt(xp.abs(xp.diagonal(a)))
-    if xp is np:
-        top, skew = np.abs(a).max(), a - a.T
-    else:
-        top, skew = largest(a), a - transpose(a)
-    slack = 1e-4 * (xp.abs(a) + size[:, None] * size) + 100 * xp.finfo(a.dtype).eps * top
+    xp = module(a)
+    size, top, skew = xp.sqrt(xp.abs(xp.diagonal(a))), largest(a), a - a.T
+    slack = 1e-4 * (xp.abs(a) + size[:, None] * size[None]) + 100 * xp.finfo(a.dtype).eps * top
     return xp.all(xp.abs(skew) <= slack)
 
 

@@ -13,9 +13,10 @@ from jaxtyping import Bool, Float
 from ..eager import is_eager, precise
 from ..errors import SolveError
 from . import matrices
-from .dense import batch_last, product, symmetric
+from .dense import batch_last, module, product, symmetric
 from .diagnosis import why_no_solution
 from .lyapunov import stable_solution
+from .tiered import Tiered
 from .stabilizing import Equation, gain, stabilizing_solution, stage_weight
 
 
@@ -49,13 +50,30 @@ def _cost_to_go_jvp(
     return P, symmetric(stable_solution(closed.T, source, discrete))
 
 
-@functools.partial(jax.jit, static_argnums=5)
-def _solution(A: Array, B: Array, Q: Array, R: Array, S: Array, discrete: bool) -> tuple[Array, ...]:
-    valid = jnp.where(matrices.is_symmetric(Q) & matrices.is_symmetric(R), 1, jnp.nan)
+def _solution(A: Any, B: Any, Q: Any, R: Any, S: Any, discrete: bool) -> tuple[Any, ...]:
+    xp = module(A)
+    valid = xp.where(matrices.is_symmetric(Q) & matrices.is_symmetric(R), 1, xp.nan)
     equation = Equation(A, B, symmetric(Q) * valid.astype(Q.dtype), symmetric(R), S)
-    P = _cost_to_go(equation, discrete)
+    if xp is np:
+        P = stabilizing_solution(*equation, discrete=discrete)
+    else:
+        P = _cost_to_go(equation, discrete)
     K, _ = gain(equation, P, discrete)
-    return P, K, jnp.isfinite(K).all()
+    ok = xp.isfinite(K).all()
+    return xp.where(ok, P, xp.nan), K, ok
+
+
+_solve = Tiered(_solution)
+
+
+def improved_gain(A: Array, B: Array, Q: Array, R: Array, K: Array) -> Array:
+    """One Newton step of `dare` from the stabilising gain K; NaN if K does not stabilise.
+
+    From a gain that is nearly right, the result and its derivative are those of `dare`'s gain.
+    """
+    equation, K = Equation(A, B, Q, R, jnp.zeros_like(B)), jax.lax.stop_gradient(K)
+    P = stable_solution((A - product(B, K)).T, stage_weight(equation, K), True)
+    return gain(equation, symmetric(P), True)[0]
 
 
 def riccati(A: Any, B: Any, Q: Any, R: Any, S: Any, discrete: bool) -> RiccatiSolution:
@@ -65,7 +83,7 @@ def riccati(A: Any, B: Any, Q: Any, R: Any, S: Any, discrete: bool) -> RiccatiSo
     n, m = B.shape
     Q, R = matrices.weight(Q, "Q", n), matrices.weight(R, "R", m)
     S = np.zeros((n, m)) if S is None else matrices.matrix(S, "S", n, m)
-    P, K, ok = _solution(*matrices.common_precision(A, B, Q, R, S), discrete)
+    P, K, ok = _solve(*matrices.common_precision(A, B, Q, R, S), discrete=discrete)
     if is_eager() and not np.asarray(ok):
         raise SolveError(why_no_solution(A, B, Q, R, S, discrete))
     return RiccatiSolution(P, K, ok)

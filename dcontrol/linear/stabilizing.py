@@ -3,16 +3,18 @@
 Doubling runs on the equation for the correction to a guess, never on the equation itself. That
 needs no inverse of R, cannot stop at a root that does not stabilise, and can be repeated to remove
 its own rounding. A Newton step follows: its size estimates the error, and its Lyapunov iteration
-converges only if the closed loop is stable.
+converges only if the closed loop is stable. An ill-conditioned problem gets further Newton steps
+with a residual in extended precision.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
-import jax.numpy as jnp
-from jax import Array, lax
+import numpy as np
+from jax import Array
 
-from . import doubling
-from .dense import diagonal, identity, iterate, largest, product, solve, symmetric, transpose
+from . import doubling, wide
+from .dense import diagonal, identity, iterate, largest, module, product, repeat, solve, symmetric, transpose
 
 _MOST_PASSES = 5
 
@@ -49,26 +51,38 @@ def _correction_equation(equation: Equation, X: Array, discrete: bool) -> tuple[
     return closed, symmetric(G), symmetric(change + stage_weight(equation, K))
 
 
+def _exact_residual(equation: Equation, X: Array, discrete: bool) -> tuple[Array, Array]:
+    """The closed loop, and the residual with half as many digits again as working precision."""
+    A, B, Q, R, S = equation
+    K, _ = gain(equation, X, discrete)
+    closed = wide.total(A, wide.times(-B, K))
+    moved, cross = wide.times(X, closed), wide.times(-S, K)
+    change = (wide.times(closed.T, moved), -X) if discrete else (moved, moved.T)
+    effort = wide.times(transpose(K), wide.times(R, K))
+    return closed.rounded, symmetric(wide.total(*change, effort, cross, cross.T, Q).rounded)
+
+
 def _balance(equation: Equation, discrete: bool) -> tuple[Equation, Array, Array]:
     """The equation in state units that even out the Hamiltonian; those units; the size of X."""
     A, B, Q, R, S = equation
-    a, b, q = jnp.abs(A), jnp.abs(B), jnp.abs(Q)
-    r = jnp.abs(diagonal(R)) + (diagonal(product(transpose(b), q, b)) if discrete else 0)
-    g = product(b / jnp.where(r > 0, r, 1)[None], transpose(b))
+    xp = module(A)
+    a, b, q = xp.abs(A), xp.abs(B), xp.abs(Q)
+    r = xp.abs(diagonal(R)) + (diagonal(product(transpose(b), q, b)) if discrete else 0)
+    g = product(b / xp.where(r > 0, r, 1)[None], transpose(b))
 
     def sweep(_: int, d: Array) -> Array:
         row = (a * d[None] + g / d[None]).sum(1) / d
         column = (a / d[:, None] + q * d[:, None]).sum(0) * d
-        return d * jnp.where((row > 0) & (column > 0), jnp.sqrt(jnp.sqrt(row / column)), 1)
+        return d * xp.where((row > 0) & (column > 0), xp.sqrt(xp.sqrt(row / column)), 1)
 
-    d = lax.fori_loop(0, 8, sweep, jnp.ones_like(a[0]))
-    d = jnp.ldexp(jnp.ones_like(d), jnp.frexp(d)[1])  # Powers of two scale without rounding.
+    d = repeat(8, sweep, xp.ones_like(a[0]))
+    d = xp.ldexp(xp.ones_like(d), xp.frexp(d)[1])  # Powers of two scale without rounding.
     both = d[:, None] * d[None]
     balanced = Equation(A * d[None] / d[:, None], B / d[:, None], Q * both, R, S * d[:, None])
     weight, reach = largest(balanced.Q), largest(g / both)
-    rate = 1 if discrete else largest(balanced.A) + jnp.sqrt(weight * reach)
-    size = jnp.where(weight > 0, weight / rate, rate / reach)
-    return balanced, both, jnp.where(jnp.isfinite(size) & (size > 0), size, 1)
+    rate = 1 if discrete else largest(balanced.A) + xp.sqrt(weight * reach)
+    size = xp.where(weight > 0, weight / rate, rate / reach)
+    return balanced, both, xp.where(xp.isfinite(size) & (size > 0), size, 1)
 
 
 def _doubled(A: Array, G: Array, H: Array, discrete: bool) -> doubling.Doubled:
@@ -81,36 +95,42 @@ def _doubled(A: Array, G: Array, H: Array, discrete: bool) -> doubling.Doubled:
 def stabilizing_solution(*matrices: Array, discrete: bool) -> Array:
     """X for (A, B, Q, R, S), or NaN where there is none that rounding leaves beyond doubt."""
     equation, units, size = _balance(Equation(*matrices), discrete)
-    precision = jnp.finfo(equation.A.dtype)
-    eye, flags = identity(equation.A), jnp.zeros(size.shape, jnp.int32)
+    xp, precision = module(equation.A), np.finfo(equation.A.dtype)
+    eye, flags = identity(equation.A), xp.zeros(size.shape, np.int32)
+
+    def newton(passes: Array, X: Array, closed: Array, residual: Array) -> tuple[Array, ...]:
+        step = doubling.stable_lyapunov(closed, residual, discrete)
+        error = largest(step.X) / (largest(X) + precision.eps * size)
+        error = xp.where(step.converged, error, xp.inf)
+        X = xp.where((error < 0.1)[None, None], X + symmetric(step.X), X)
+        return passes + 1, X, error, step.steps
 
     def refine(state: tuple[Array, ...]) -> tuple[Array, ...]:
-        passes, X, _, _ = state
-        X = X + _doubled(*_correction_equation(equation, X, discrete), discrete).X
+        X = state[1] + _doubled(*_correction_equation(equation, state[1], discrete), discrete).X
         closed, _, residual = _correction_equation(equation, X, discrete)
-        newton = doubling.stable_lyapunov(closed, residual, discrete)
-        error = largest(newton.X) / (largest(X) + precision.eps * size)
-        error = jnp.where(newton.converged, error, jnp.inf)
-        X = jnp.where((error < 0.1)[None, None], X + symmetric(newton.X), X)
-        return passes + 1, X, error, newton.steps
+        return newton(state[0], X, closed, residual)
 
-    def unfinished(state: tuple[Array, ...]) -> Array:
-        passes, X, error, _ = state
-        return (passes < _MOST_PASSES) & (error > precision.eps**0.6) & jnp.isfinite(largest(X))
+    def polish(state: tuple[Array, ...]) -> tuple[Array, ...]:
+        return newton(*state[:2], *_exact_residual(equation, state[1], discrete))
 
-    guess = 0.2719 * size[None, None] * eye
-    _, X, error, steps = iterate(unfinished, refine, (flags, guess, size + jnp.inf, flags))
-    accurate = error < max(1e-3, precision.eps**0.3)
+    def above(tolerance: float) -> Callable[[tuple[Array, ...]], Array]:
+        return lambda s: (s[0] < _MOST_PASSES) & (s[2] > tolerance) & xp.isfinite(largest(s[1]))
+
+    start = (flags, 0.2719 * size[None, None] * eye, size + xp.inf, flags)
+    _, X, error, steps = iterate(above(precision.eps**0.4), refine, start)
+    slow = steps > precision.nmant // 3
+    start = (xp.where(error < 0.1, flags, _MOST_PASSES), X, xp.where(slow, error + 1, error), steps)
+    _, X, error, _ = iterate(above(precision.eps**0.75), polish, start)
+    accurate = error < precision.eps**0.35
 
     # Rounding moves a pole that is on the boundary to just inside. So where the loop is slow,
     # lower Q by the size of that rounding: a real solution survives, a spurious one does not.
     def certify(_: tuple[Array, Array]) -> tuple[Array, Array]:
         closed, G, residual = _correction_equation(equation, X, discrete)
-        spread = product(jnp.abs(X), jnp.abs(equation.A) + jnp.abs(closed))
+        spread = product(xp.abs(X), xp.abs(equation.A) + xp.abs(closed))
         noise = 2 * precision.eps * (largest(spread) + largest(equation.Q))
         lowered = residual - noise[None, None] * eye
         return flags > 0, _doubled(closed, G, lowered, discrete).converged
 
-    doubtful = accurate & (steps > precision.nmant // 3)
-    _, ok = iterate(lambda state: state[0], certify, (doubtful, accurate))
-    return jnp.where(ok[None, None], X / units, jnp.nan)
+    _, ok = iterate(lambda state: state[0], certify, (accurate & slow, accurate))
+    return xp.where(ok[None, None], X / units, xp.nan)

@@ -7,7 +7,6 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.flatten_util import ravel_pytree
 
 from ..errors import InputError
 from .task import Episode, Task
@@ -23,7 +22,8 @@ def draw(task: Task, key: Any, count: int, dtype: Any) -> Episode:
 
 
 def goal_moves(task: Task) -> bool:
-    return bool(task.vary) or task.references is not None
+    low, high, _ = spans(task)
+    return bool(np.any(high > low))
 
 
 @eqx.filter_jit
@@ -52,22 +52,34 @@ def spans(task: Task) -> tuple[np.ndarray, np.ndarray, Any]:
         params = {key: getattr(value, name) for key, value in task.vary.items()}
         return Episode(task.goal.x, params, reference)
 
-    (low, unravel), (high, _) = ravel_pytree(end("low")), ravel_pytree(end("high"))
-    return np.asarray(low), np.asarray(high), unravel
+    leaves, structure = jax.tree.flatten(end("low"))
+    cuts = np.cumsum([np.size(leaf) for leaf in leaves])[:-1]
+
+    def episode_at(point: np.ndarray) -> Episode:
+        parts = zip(np.split(point, cuts), leaves, strict=True)
+        return structure.unflatten([part.reshape(np.shape(leaf)) for part, leaf in parts])
+
+    low, high = (np.hstack([np.ravel(a) for a in jax.tree.leaves(end(e))]) for e in ("low", "high"))
+    return low, high, episode_at
+
+
+def corner_shares(axes: int) -> np.ndarray:
+    """The corners of the unit cube; a sample of them if they are many."""
+    if 2**axes <= _MOST_CORNERS:
+        return np.array(list(itertools.product((0.0, 1.0), repeat=axes)))
+    picks = np.random.default_rng(0).integers(0, 2, (_MOST_CORNERS, axes)).astype(float)
+    picks[:2] = np.array([[0], [1]])
+    return picks
 
 
 def corners(task: Task) -> Episode:
-    """Episodes at the goal, with `vary` and `references` at their ends; a sample if many."""
+    """Episodes at the goal, with `vary` and `references` at their ends."""
     low, high, unravel = spans(task)
     free = np.flatnonzero(high > low)
-    if 2 ** len(free) <= _MOST_CORNERS:
-        picks = np.array(list(itertools.product((0, 1), repeat=len(free))))
-    else:
-        picks = np.random.default_rng(0).integers(0, 2, (_MOST_CORNERS, len(free)))
-        picks[:2] = np.array([[0], [1]])
+    picks = corner_shares(len(free))
     points = np.tile(low, (len(picks), 1))
     points[:, free] += picks * (high - low)[free]
-    return jax.tree.map(np.asarray, jax.vmap(unravel)(points))
+    return jax.tree.map(lambda *rows: np.stack(rows), *map(unravel, points))
 
 
 def require_goal(task: Task) -> None:

@@ -32,24 +32,23 @@ class UserFunction(eqx.Module):
     shape: tuple[int, ...] = eqx.field(static=True)
 
     def __init__(
-        self, function: Any, name: str, examples: Sequence[Any], shape: tuple[int, ...] | None
+        self, function: Any, name: str, examples: Sequence[Any] | None, shape: Any = None
     ) -> None:
-        """`name` is the argument to blame. With `shape` None, any vector is accepted."""
+        """`name` is the argument to blame. With `shape` None, any vector is accepted.
+
+        Without `examples` of its arguments, the function goes unchecked until it is called.
+        """
         if not callable(function):
             raise InputError(f"`{name}` must be a function, not {function!r}.")
-        closed = trace(lambda *args: jnp.asarray(function(*args)), name, examples)
-        (result,) = closed.out_avals
-        self.shape = (max(result.size, 1),) if shape is None else shape
-        lone = result.shape in ((), (1,)) and self.shape in ((), (1,))
-        if result.shape != self.shape and not lone:
-            wanted = f"a vector of shape {self.shape}" if self.shape else "one number"
-            raise InputError(f"`{name}` must return {wanted}, but returns shape {result.shape}.")
-        if jnp.issubdtype(result.dtype, jnp.complexfloating):
-            raise InputError(f"`{name}` must return real numbers, but returns complex ones.")
         leaves, structure = jax.tree.flatten(function)
         self.arrays = [leaf if eqx.is_array(leaf) else None for leaf in leaves]
         others = tuple(None if eqx.is_array(leaf) else _Hashable(leaf) for leaf in leaves)
         plain = all(array is None for array in self.arrays)
+        if examples is None:
+            self.shape, self.code = shape or (-1,), _Code(structure, others, object() if plain else None)
+            return
+        closed = trace(lambda *args: jnp.asarray(function(*args)), name, examples)
+        self.shape = _checked_shape(closed.out_avals[0], shape, name)
         self.code = _Code(structure, others, _fingerprint(closed) if plain else None)
 
     @property
@@ -60,6 +59,16 @@ class UserFunction(eqx.Module):
 
     def __call__(self, *args: Any, dtype: Any) -> jax.Array:
         return jnp.asarray(self.function(*args)).astype(dtype).reshape(self.shape)
+
+
+def _checked_shape(result: Any, shape: tuple[int, ...] | None, name: str) -> tuple[int, ...]:
+    shape = (max(result.size, 1),) if shape is None else shape
+    if result.shape != shape and not (result.shape in ((), (1,)) and shape in ((), (1,))):
+        wanted = f"a vector of shape {shape}" if shape else "one number"
+        raise InputError(f"`{name}` must return {wanted}, but returns shape {result.shape}.")
+    if jnp.issubdtype(result.dtype, jnp.complexfloating):
+        raise InputError(f"`{name}` must return real numbers, but returns complex ones.")
+    return shape
 
 
 @dataclass(frozen=True)

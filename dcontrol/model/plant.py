@@ -86,7 +86,7 @@ class Plant(eqx.Module):
             retimed = dataclasses.replace(
                 self.signals,
                 dt=float(dt),
-                delay_steps=_delay_steps(self.delay, float(dt)),
+                delay_steps=checks.samples(self.delay, float(dt)),
                 process_noise=self.signals.process_noise * math.sqrt(dt / self.dt),
             )
             plant = dataclasses.replace(plant, signals=retimed)
@@ -254,7 +254,7 @@ def _build(
         output_angles,
         _deviations(process_noise, len(states), "process_noise"),
         _deviations(sensor_noise, len(outputs), "sensor_noise"),
-        _delay_steps(checks.number(delay, "delay", zero=True), dt),
+        checks.samples(checks.number(delay, "delay", zero=True), dt),
         output is not None and _uses_input(output, examples),
     )
     return Plant(dynamics, output, params, signals, integrator)
@@ -292,13 +292,6 @@ def _deviations(given: Any, size: int, name: str) -> np.ndarray:
     if np.any(values < 0):
         raise InputError(f"`{name}` is a standard deviation and cannot be negative: {given!r}.")
     return values
-
-
-def _delay_steps(delay: float, dt: float) -> int:
-    steps = round(delay / dt)
-    if abs(steps - delay / dt) > 1e-6:
-        raise InputError(f"`delay` must be a multiple of `dt`: {delay:g} s is not one of {dt:g} s.")
-    return steps
 
 
 def _uses_input(output: UserFunction, examples: tuple[Any, ...]) -> bool:

@@ -11,6 +11,7 @@ import numpy as np
 from jax import Array, lax
 
 from ..errors import InputError
+from ..linear.dense import hold_integral
 
 Field = Callable[[Array], Array]
 
@@ -98,16 +99,6 @@ class Exponential:
 
     def change(self, field: Field, x: Array, h: Any) -> Array:
         return hold_integral(lax.stop_gradient(jax.jacfwd(field)(x)), h) @ field(x)
-
-
-def hold_integral(A: Array, h: Any) -> Array:
-    """The integral of exp(A t) from 0 to h: a series for a short step, which is then doubled."""
-    eye = jnp.eye(len(A), dtype=A.dtype)
-    size = jnp.abs(A * h).sum(0).max()
-    halvings = jnp.clip(jnp.frexp(jnp.nan_to_num(size))[1] + 2, 0, 200)
-    short = h * jnp.exp2(-halvings.astype(A.dtype))
-    series = lax.fori_loop(0, 12, lambda i, S: eye + (A * short / (13 - i)) @ S, eye)
-    return lax.fori_loop(0, halvings, lambda _, S: 2 * S + S @ (A @ S), short * series)
 
 
 @dataclass(frozen=True)

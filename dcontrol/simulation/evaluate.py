@@ -37,8 +37,8 @@ class Evaluation(eqx.Module):
         )
 
 
-def settled(task: Task, x: Array, goals: Array, ok: Array) -> Array:
-    """Which episodes stay within tolerance of their goals through the last tenth."""
+def settled(task: Task, x: Array, goals: Array, ok: Array, slack: Any = 0.0) -> Array:
+    """Which episodes stay within tolerance, or `slack`, of their goals through the last tenth."""
     angles = task.plant.signals.state_angles[None, None]
     error = wrap(x - goals[:, None], angles)
     tolerance = task.tolerance
@@ -48,7 +48,7 @@ def settled(task: Task, x: Array, goals: Array, ok: Array) -> Array:
         rounding = 100 * jnp.finfo(x.dtype).eps * (jnp.abs(centre[0, 0]) + 1e-3)
         tolerance = 0.05 * (jnp.nanmax(seen, (0, 1)) - jnp.nanmin(seen, (0, 1))) + rounding
     tail = error[:, -(max(1, task.horizon // 10) + 1) :]
-    return ok & jnp.all(jnp.abs(tail) <= tolerance[None, None], (1, 2))
+    return ok & jnp.all(jnp.abs(tail) <= jnp.maximum(tolerance, slack)[None, None], (1, 2))
 
 
 def play(task: Task, policy: Any, episodes: Episode, drive: Drive, score: Any = None) -> Rollout:

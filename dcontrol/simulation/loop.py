@@ -9,6 +9,7 @@ from jax import Array
 
 from ..model import sampled
 from ..model.plant import Plant
+from ..model.policy import act
 
 Tap = Callable[[Array], Array]
 
@@ -58,9 +59,7 @@ def step(
     """Measure, let the policy act, clip its input to the plant's limits, and hold it for `dt`."""
     output = sampled.measure(plant, loop.plant)
     measured = taps.sensor(output)
-    # A user's own policy need not take the keywords that are not in use.
-    extras = {k: v for k, v in (("reference", reference), ("applied", applied)) if v is not None}
-    state, command = policy.step(loop.policy, measured, **extras)
+    state, command = act(policy, loop.policy, measured, reference, applied)
     state = jax.tree.map(lambda new, old: jnp.asarray(new, old.dtype), state, loop.policy)
     command = jnp.asarray(command, output.dtype).reshape(len(plant.inputs))
     u = plant.limit(taps.command(command))

@@ -12,8 +12,7 @@ from jaxtyping import Float
 from .. import checks
 from ..eager import default_float, is_eager
 from ..errors import InputError
-from ..model.function import UserFunction
-from ..model.policy import FunctionPolicy, as_policy, is_stateful
+from ..model.policy import as_policy, is_stateful
 from ..model.task import Episode, Task
 from . import cores
 from .calibrate import calibrated
@@ -53,7 +52,7 @@ class Program(eqx.Module):
             raise InputError(f"`x0` must have shape (batch, {n}), but has shape {x0.shape}.")
         if is_stateful(policy) or not any(map(eqx.is_array, jax.tree.leaves(policy))):
             checked = as_policy(policy, self.task.plant)
-            policy = checked if gradient is False else policy
+            policy = policy if gradient and is_stateful(policy) else checked
         count = x0.size // n
         on_cpu = jax.default_backend() == "cpu"
         tiles = -(-count // _TILE) if on_cpu else 1
@@ -83,8 +82,7 @@ def _share(
 
     def cost(policy: Any, tile: Array) -> Array:
         if not is_stateful(policy):
-            example = [np.zeros(len(plant.outputs), dtype)]
-            policy = FunctionPolicy(UserFunction(policy, "policy", example, (len(plant.inputs),)))
+            policy = as_policy(policy, plant)
         rows = tile * size + jnp.arange(size)
         # Keys go by row, so that the result does not depend on how the batch is cut.
         keys = jax.vmap(lambda row: jax.random.split(jax.random.fold_in(key, row)))(rows)

@@ -79,7 +79,7 @@ def rollout(
     extra: Any = None,
     bound: Callable[[Array], Array] | None = None,
     at_command: closed.Tap = lambda u: u,
-    backward: Callable[[Any], Any] | None = None,
+    backward: jax.tree_util.Partial | None = None,
 ) -> Rollout:
     """Sum `score` and stack `record` over `steps` samples of each episode.
 

@@ -1,0 +1,1 @@
+"""Closed-loop equilibria, stability margins and the region of attraction."""

@@ -1,0 +1,73 @@
+"""One plant under one policy: its equilibrium, its linearisation there, and what qualifies that."""
+
+from typing import Any
+
+import numpy as np
+
+from ..linear.frequency import Matrices
+from ..model.linearize import LocalJacobians, local_jacobians
+from ..model.plant import Plant
+from ..model.signals import wrap
+from ..model.trim import Equilibrium
+from .doubts import doubts
+from .linear_loop import LinearLoop
+from .linearized import Linearized
+from .rest import Rest, System, acting_basis
+from .result import Case
+
+
+def linear_loop(plant: Plant, local: Linearized, basis: np.ndarray) -> LinearLoop:
+    size, J = len(basis), np.asarray(local.jacobian)
+    A = basis.T @ (J[:size, :size] - np.eye(size)) @ basis
+    closed = Matrices(A, basis.T @ J[:size, size:], J[size:, :size] @ basis, J[size:, size:])
+    return LinearLoop(closed, plant.dt, plant.inputs, plant.outputs)
+
+
+def derivative_gain(policy: Any) -> Any:
+    """K_D in `u = ... - K_D dy/dt`, or None for a policy without a derivative term."""
+    return getattr(policy, "derivative_gain", None)
+
+
+def fast_modes(policy: Any, slopes: LocalJacobians) -> Any:
+    """K_D C B. It is the smaller matrix with the nonzero eigenvalues of C B K_D."""
+    gain, through = derivative_gain(policy).astype(slopes.B.dtype), slopes.C @ slopes.B
+    return gain @ through if gain.ndim else gain * through
+
+
+def fast_mode_radius(system: System, rest: Rest) -> float:
+    if derivative_gain(system.policy) is None:
+        return 0.0
+    x = rest.point.vector[: len(system.plant.states)]
+    fast = fast_modes(system.policy, local_jacobians(system.plant, x, rest.local.sample.u))
+    return float(np.abs(np.linalg.eigvals(np.nan_to_num(fast))).max())
+
+
+def _saturated(system: System, rest: Rest) -> tuple[str, ...]:
+    u, plant = rest.local.sample.u, system.plant
+    limits = [*plant.input_limits, *(getattr(system.policy, "limits", None) or ())]
+    on = np.any([np.abs(u - limit) <= 1e-9 * np.abs(u) + 1e-14 for limit in limits], 0)
+    return tuple(name for name, stuck in zip(plant.inputs, on, strict=True) if stuck)
+
+
+def case_at(system: System, rest: Rest | None, goal: np.ndarray, params: Any = None) -> Case:
+    """The case for an equilibrium that was sought near the state `goal`."""
+    plant = system.plant
+    if rest is None:
+        return Case((), params=params, objection="it has no equilibrium near the goal")
+    x, sample = rest.point.vector[: len(goal)], rest.local.sample
+    offset = wrap(x - goal, plant.signals.state_angles)
+    saturated = _saturated(system, rest)
+    sides, notes, objection = doubts(system, rest, bool(saturated))
+    if saturated:
+        notes += (f"the equilibrium sits on a limit: {', '.join(saturated)} is saturated",)
+    far = np.abs(offset) > 1e-6 * (np.abs(goal) + np.abs(offset).max() + 1e-3)
+    if far.any():
+        parts = [f"{plant.states[i]} {offset[i]:+.3g}" for i in np.flatnonzero(far)[:6]]
+        notes += (f"the equilibrium has an offset from the goal: {', '.join(parts)}",)
+    finite = [local for local in (*sides, rest.local) if np.isfinite(local.jacobian).all()]
+    loops = tuple(linear_loop(plant, local, acting_basis(system, local)) for local in finite)
+    radius = fast_mode_radius(system, rest)
+    if radius >= 1:
+        notes += ("the fast-mode radius is 1 or more: faster sampling makes this loop unstable",)
+    equilibrium = Equilibrium(x, sample.u, sample.output, np.True_)  # pyright: ignore[reportArgumentType]
+    return Case(loops, equilibrium, offset, radius, params, saturated, notes, objection)

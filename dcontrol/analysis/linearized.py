@@ -1,0 +1,83 @@
+"""The closed-loop step as a map of one vector, opened at the inputs and outputs."""
+
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.flatten_util import ravel_pytree
+
+from ..linear.dense import iterate, module
+from ..model.plant import Plant
+from ..simulation import loop as closed
+
+
+class Point(NamedTuple):
+    """A loop's state as a vector, the plant's part first. `rest` holds its integers and flags."""
+
+    vector: Any
+    rest: closed.Loop
+
+
+class Linearized(NamedTuple):
+    """One step, and the Jacobian of (next state, u, y) by (state, added to u, added to y)."""
+
+    after: Point
+    sample: closed.Sample
+    jacobian: Array
+    command_slope: Array
+    """The Jacobian of the policy's input before the plant's limits."""
+
+
+def _is_real(leaf: Any) -> bool:
+    return eqx.is_inexact_array(leaf)
+
+
+def as_point(loop: closed.Loop) -> Point:
+    return Point(ravel_pytree(eqx.filter(loop, _is_real))[0], loop)
+
+
+def as_loop(point: Point) -> closed.Loop:
+    moving, fixed = eqx.partition(point.rest, _is_real)
+    return eqx.combine(ravel_pytree(moving)[1](point.vector), fixed)
+
+
+def advance(plant: Plant, policy: Any, reference: Any, point: Point) -> Array:
+    """The next state's vector."""
+    return as_point(closed.step(plant, policy, as_loop(point), reference=reference)[0]).vector
+
+
+def linearized(plant: Plant, policy: Any, reference: Any, point: Point) -> Linearized:
+    size, m = len(point.vector), len(plant.inputs)
+
+    def opened(moved: Array) -> tuple[tuple[Array, Array], Any]:
+        state, to_input, to_output = jnp.split(moved, [size, size + m])
+        taps = closed.Taps(sensor=lambda y: y + to_output, actuator=lambda u: u + to_input)
+        loop = as_loop(Point(state, point.rest))
+        after, sample = closed.step(plant, policy, loop, taps, reference=reference)
+        signals = jnp.concatenate([as_point(after).vector, sample.u, sample.output])
+        return (signals, sample.command), (as_point(after), sample)
+
+    nothing = jnp.zeros(m + len(plant.outputs), point.vector.dtype)
+    slopes, values = jax.jacfwd(opened, has_aux=True)(jnp.concatenate([point.vector, nothing]))
+    return Linearized(*values, *slopes)
+
+
+def plant_size(plant: Plant) -> int:
+    """How much of a point's vector is the plant's."""
+    return len(plant.states) + plant.signals.held * len(plant.inputs)
+
+
+def acting(plant: Plant, local: Linearized) -> Any:
+    """Which states take part in the loop: the plant's, and the policy's that change and reach u."""
+    xp, size = module(local.jacobian), len(local.after.vector)
+    J, own = local.jacobian[:size], xp.arange(size) >= plant_size(plant)
+    able = own & ~(xp.eye(*J.shape) == J).all(1)
+
+    def widen(state: tuple[Any, Any]) -> tuple[Any, Any]:
+        more = able & ~state[1] & ((J[:, :size] != 0) & state[1][:, None]).any(0)
+        return more.any(), state[1] | more
+
+    direct = able & (local.command_slope[:, :size] != 0).any(0)
+    return ~own | iterate(lambda state: state[0], widen, (xp.array(True), direct))[1]

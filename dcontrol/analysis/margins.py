@@ -1,0 +1,85 @@
+"""The stability margins of a plant under any policy, of a task, or of a bare loop."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from .. import checks
+from ..eager import cast, is_eager
+from ..errors import InputError
+from ..linear.statespace import as_statespace
+from ..model import episodes as drawing
+from ..model import trim
+from ..model.linearize import exact_at_equilibria
+from ..model.plant import Plant
+from ..model.policy import as_policy, goal_of
+from ..model.task import Task
+from ..simulation.simulate import resting_input
+from . import worst_case
+from .case import case_at
+from .linear_loop import unit_feedback
+from .rest import System, find_rest, warmed_up
+from .result import Case, Margins
+
+
+def operating_point(plant: Plant, policy: Any, at: Any) -> tuple[Any, Any]:
+    """The state and input near which to look for the equilibrium."""
+    goal, u = goal_of(policy), resting_input(plant, policy)
+    own = goal is not None and len(goal.x) == len(plant.states) and goal.states in (None, plant.states)
+    if at is None and goal is not None and not own:
+        # The policy was made on another model of this plant, so only its signals carry over.
+        rows = np.eye(len(plant.states + plant.inputs + plant.outputs))[-len(goal.y) :]
+        found = trim.search(plant, None, u, rows, goal.y)
+        return np.asarray(found.x) if is_eager() else found.x, u
+    guess = goal.x if goal is not None and own else np.zeros(len(plant.states))
+    if at is None:
+        return guess, u
+    if isinstance(at, trim.Equilibrium):
+        return at.x, at.u
+    if isinstance(at, Mapping):
+        found = trim.search(plant, guess, u, *trim.selection(plant, at, "at"))
+        if is_eager() and not found.ok:
+            raise InputError(f"`at` = {dict(at)} is no equilibrium of the plant, for any input.")
+        return found.x, found.u
+    return checks.vector(at, len(plant.states), "at"), u
+
+
+def resolved(subject: Any, policy: Any, at: Any, reference: Any) -> tuple[System, Any, Any]:
+    """The loop of a plant or a task's nominal plant, and the point near which it should rest."""
+    if not isinstance(subject, Plant | Task):
+        raise InputError(f"`plant` must be a plant or a task, not a {type(subject).__name__}.")
+    plant = subject.plant if isinstance(subject, Task) else subject
+    if policy is None:
+        raise InputError("`policy` is missing: a plant has margins only under a policy.")
+    policy = as_policy(policy, plant)
+    if reference is not None:
+        reference = checks.vector(reference, len(plant.outputs), "reference")
+    at = subject.goal if isinstance(subject, Task) and at is None else at
+    return System(plant, policy, reference), *operating_point(plant, policy, at)
+
+
+def margins(plant: Any, policy: Any = None, *, at: Any = None, reference: Any = None) -> Margins:
+    """Whether a loop is stable, and how much gain, phase and delay it tolerates.
+
+    - `margins(plant, policy)`: the sampled loop at its own equilibrium near `at`, which is a state
+      or `{name: value}`. By default that is the policy's goal, else 0.
+    - `margins(task, policy)`: the worst case over the task's `vary` and `references`.
+    - `margins(loop)`: a linear open loop under negative unit feedback.
+    """
+    if not is_eager():
+        raise InputError("`margins` cannot run under jit, vmap or grad. Use dc.margin_loss there.")
+    if policy is None and not isinstance(plant, Plant | Task):
+        return Margins([Case((unit_feedback(as_statespace(plant, "loop")),))])
+    with jax.enable_x64(True):
+        system, x, u = resolved(plant, policy, at, reference)
+        policy = cast(system.policy, np.float64)
+        varies = isinstance(plant, Task) and drawing.goal_moves(plant)
+        if varies and at is None and reference is None:
+            return Margins(worst_case.cases(plant, policy))
+        if varies and plant.vary:
+            raise InputError("`at` and `reference` go with a plant; a task's goal decides for it.")
+        system = System(exact_at_equilibria(system.plant), policy, system.reference)
+        x, u = np.asarray(x), np.asarray(u)
+        return Margins([case_at(system, find_rest(system, warmed_up(system, x, u)), x)])

@@ -1,0 +1,143 @@
+"""Find where a closed loop rests, leaving out the policy's state that plays no part in the loop."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import scipy.linalg
+from jax import Array
+
+from ..model import roots
+from ..model.plant import Plant
+from ..model.signals import wrap
+from ..simulation import loop as closed
+from .linearized import Linearized, Point, acting, advance, as_point, linearized, plant_size
+
+_WARM_UP = 3
+
+
+@eqx.filter_jit
+def first_point(plant: Plant, policy: Any, x: Array, u: Array) -> Point:
+    return as_point(closed.begin(plant, policy, x, u))
+
+
+_linearized = eqx.filter_jit(linearized)
+
+
+def _angles(plant: Plant, size: int) -> np.ndarray:
+    return np.pad(plant.signals.state_angles, (0, size - len(plant.states)))
+
+
+def residual(plant: Plant, policy: Any, reference: Any, start: Point, inside: Any) -> Any:
+    """Zero where the state rests in the directions of the projector `inside`, and is put in the others."""
+
+    def of(vector: Array) -> Array:
+        moved = advance(plant, policy, reference, Point(vector, start.rest)) - vector
+        away = vector - start.vector
+        return inside @ wrap(moved, _angles(plant, len(vector))) + away - inside @ away
+
+    return of
+
+
+@eqx.filter_jit
+def _solve(plant: Plant, policy: Any, reference: Any, start: Point, inside: Array) -> Array:
+    return roots.newton(residual(plant, policy, reference, start, inside), start.vector, noise=jnp.abs)[0]
+
+
+@dataclass(frozen=True)
+class System:
+    """A plant under a policy, to be evaluated on the host in float64."""
+
+    plant: Plant
+    policy: Any
+    reference: Any = None
+
+    def at(self, point: Point) -> Linearized:
+        found = _linearized(self.plant, self.policy, self.reference, point)
+        return jax.tree.map(lambda a: np.asarray(a) if eqx.is_inexact_array(a) else a, found)
+
+    def moved(self, point: Point, after: Point) -> np.ndarray:
+        return wrap(after.vector - point.vector, _angles(self.plant, len(point.vector)))
+
+
+@dataclass(frozen=True)
+class Rest:
+    """An equilibrium. The columns of `basis` span the state that takes part in the loop."""
+
+    point: Point
+    local: Linearized
+    basis: np.ndarray
+
+
+def acting_basis(system: System, local: Linearized) -> np.ndarray:
+    """All of the plant's state, and the policy's but for what is constant or never acts."""
+    size, first = len(local.after.vector), plant_size(system.plant)
+    basis = np.eye(size)[:, first:][:, acting(system.plant, local)[first:]]
+    # Mixtures of states can be idle too, as when three errors are summed for two inputs.
+    J, outside = local.jacobian[:size], np.r_[:first, size : local.jacobian.shape[1]]
+    for constant in (False, True):
+        drift = basis.T @ J[:, :size] @ basis - np.eye(basis.shape[1])
+        if not drift.size or not np.isfinite(J).all() or np.abs(np.linalg.eigvals(drift)).min() > 1e-9:
+            break
+        links = (basis.T @ J[:, outside]).T if constant else local.command_slope[:, :size] @ basis
+        links = links / np.maximum(np.abs(links).max(1, keepdims=True), 1e-300)
+        drift = np.where(np.abs(drift) > 1e-14, drift, 0)
+        test = np.vstack([drift.T if constant else drift, links])
+        _, sizes, directions = scipy.linalg.svd(test / np.maximum(np.abs(test).max(1, keepdims=True), 1e-300))
+        if (sizes <= 1e-13).any():
+            basis = basis @ directions[: len(sizes)][sizes > 1e-13].T
+    return np.hstack([np.eye(size)[:, :first], basis])
+
+
+def _rests(system: System, point: Point, local: Linearized, basis: np.ndarray) -> bool:
+    size, inside = len(point.vector), basis @ basis.T
+    J = inside @ (local.jacobian[:size, :size] - np.eye(size))
+    moved, sizes = inside @ system.moved(point, local.after), np.abs(inside) @ np.abs(point.vector)
+    return bool(np.all(roots.is_root(moved, J, point.vector, sizes)))
+
+
+def warmed_up(system: System, x: Any, u: Any) -> Point:
+    """The loop after the policy has seen the plant held at x for a few samples."""
+    point = first_point(system.plant, system.policy, x, u)
+    point, first = point._replace(vector=np.asarray(point.vector)), plant_size(system.plant)
+    for _ in range(_WARM_UP if jax.tree.leaves(point.rest.policy) else 0):
+        after = system.at(point).after
+        point = after._replace(vector=np.concatenate([point.vector[:first], after.vector[first:]]))
+    return point
+
+
+def _settle(system: System, point: Point) -> Rest | None:
+    # What acts can differ between the guess and the solution, as when a limit is left behind.
+    for attempt in range(4):
+        local = system.at(point)
+        if not np.isfinite(local.after.vector).all():
+            return None
+        basis = acting_basis(system, local)
+        if _rests(system, point, local, basis) or not np.isfinite(local.jacobian).all():
+            still = np.isfinite(local.jacobian).all() or not system.moved(point, local.after).any()
+            return Rest(point, local, basis) if still else None
+        if attempt < 3:
+            solved = _solve(system.plant, system.policy, system.reference, point, basis @ basis.T)
+            point = point._replace(vector=np.asarray(solved))
+    return None
+
+
+def find_rest(system: System, guess: Point) -> Rest | None:
+    """The equilibrium near the guess, or None.
+
+    Newton's method finds unstable ones too, but can stall on a limit. So the loop then runs for a
+    while, which brings it off the limit if it is going to leave it.
+    """
+    point = guess
+    for steps in (0, 10, 100, 400):
+        for _ in range(steps):
+            point = system.at(point).after
+        if not np.isfinite(point.vector).all():
+            break
+        if (found := _settle(system, point)) is not None:
+            turned = system.moved(guess, found.point)[_angles(system.plant, len(point.vector))]
+            return found if np.all(np.abs(turned) < np.pi / 2) else None
+    return None

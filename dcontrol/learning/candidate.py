@@ -1,0 +1,186 @@
+"""One line of descent in the search: a policy, its optimiser, its recipe and its record."""
+
+import copy
+import dataclasses
+import math
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import numpy as np
+
+from ..eager import to_numpy
+from ..policies.local_design import LocalDesign
+from .coordinates import Trainable, control_steps, prediction_steps
+from .descent import Demands, Pair, descend, start_optimizer
+from .inspection import Inspection, Inspector
+from .look import STRETCH, draw, look
+from .objective import Shaping
+from .problem import Problem
+
+GOOD_PREDICTION = 0.25
+"""The latent model's squared error, over that of guessing that the cost stays as it is."""
+
+
+class Recipe(NamedTuple):
+    """How a candidate trains.
+
+    Attributes:
+        rate: Adam's step, in units of each parameter's own step size.
+        forgetting: by how many e-folds over an episode the gradient is damped on its way back.
+        settling: the weight of a cost that keeps pulling in where a quadratic one has gone flat.
+        narrowness: how near the goal a latent LQR's linear part hands over to its network.
+        spread: how widely the extra starts scatter, in units of each state's size.
+        jolt: the size of a random change of the policy before it starts.
+    """
+
+    rate: float = 1e-2
+    forgetting: float = 0.0
+    settling: float = 0.0
+    narrowness: float = 0.0
+    spread: float = 0.0
+    jolt: float = 0.0
+
+
+@dataclass(frozen=True)
+class Context:
+    """What all candidates of one run share."""
+
+    problem: Problem
+    design: LocalDesign
+    inspector: Inspector | None
+
+    def typed(self, tree: Any) -> Any:
+        """Numbers as arrays of the precision that training runs in, so that none is compiled in."""
+
+        def one(leaf: Any) -> Any:
+            if not isinstance(leaf, float | np.ndarray | np.generic):
+                return leaf
+            floating = np.issubdtype(np.asarray(leaf).dtype, np.floating)
+            kind = self.problem.x_scale.dtype if floating else np.asarray(leaf).dtype
+            return np.asarray(leaf, jax.dtypes.canonicalize_dtype(kind))
+
+        return jax.tree.map(one, tree)
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """A policy at one look, with how it did, and the record of the looks that led to it."""
+
+    trainable: Trainable
+    loss: float
+    settled: float
+    near: float
+    prediction: float
+    inspection: Inspection | None
+    history: tuple[dict[str, float], ...]
+
+    @property
+    def acceptable(self) -> bool:
+        return self.inspection is None or (self.inspection.stable and self.inspection.shortfall <= 0)
+
+    def badness(self, final: bool = False) -> tuple[float, float]:
+        """What the search minimises. A good latent model counts only in the `final` choice."""
+        factor = 1.0
+        if self.inspection is not None:
+            factor += 3 * (1 - self.near) + 0.5 * max(0, 0.98 - self.settled)
+            factor += 3 * min(self.inspection.shortfall, 1) + 3 * (not self.inspection.stable)
+        if final:
+            factor += min(1, max(0, self.prediction - GOOD_PREDICTION))
+        loss = self.loss * factor if self.loss > 0 else self.loss / factor
+        return float(final and not self.acceptable), loss
+
+
+class Candidate:
+    def __init__(self, context: Context, trainable: Trainable, recipe: Recipe, seed: Any) -> None:
+        self.context, self.recipe, self._rng = context, recipe, np.random.default_rng(seed)
+        self.trainable = context.typed(self._varied(trainable))
+        self._optimizer = start_optimizer(self.trainable)
+        self._prediction_steps = context.typed(prediction_steps(trainable, context.design))
+        self._history: tuple[dict[str, float], ...] = ()
+        self._margin_weight, self._cost = 1.0, math.inf
+        self.diverged = 0
+        self.now = self.best = self._look({})
+
+    def _varied(self, trainable: Trainable) -> Trainable:
+        encoder = getattr(trainable.core, "encoder", None)
+        blend = getattr(encoder, "blend", None) if trainable.actions is not None else None
+        if blend is not None and not blend.narrowness:
+            blend = dataclasses.replace(blend, narrowness=np.asarray(self.recipe.narrowness))
+            trainable = trainable.with_core(encoder=dataclasses.replace(encoder, blend=blend))  # pyright: ignore[reportArgumentType]
+        numbers, rest = eqx.partition(to_numpy(trainable), eqx.is_inexact_array)
+        numbers = jax.tree.map(
+            lambda a, size: a + self.recipe.jolt * size * self._rng.standard_normal(np.shape(a)),
+            numbers,
+            self._control_steps(trainable, 0.0),
+        )
+        return eqx.combine(numbers, rest)
+
+    def _control_steps(self, trainable: Trainable, local: float) -> Any:
+        return control_steps(trainable, self.context.design, self.context.problem.task.plant.dt, local)
+
+    def branch(self, recipe: Recipe, seed: Any) -> "Candidate":
+        """A copy that goes on from here with another recipe."""
+        other = copy.copy(self)
+        other.recipe, other._rng, other.diverged = recipe, np.random.default_rng(seed), 0
+        return other
+
+    def _look(self, report: dict[str, Any]) -> Snapshot:
+        context = self.context
+        draws, spread = context.typed((draw(context.problem, self._rng), self.recipe.spread))
+        policy, seen, self._batches = look(context.problem, self.trainable, draws, spread)
+        seen = to_numpy(seen)
+        typical = float(np.median(np.abs(seen.scores)))
+        scores = np.where(seen.ok, seen.scores, np.maximum(seen.scores, 30 * typical))
+        self._cost = float(np.minimum(np.abs(scores), 10 * typical).mean()) or 1.0
+        latent = self._batches.windows is not None
+        prediction = math.inf if latent else 0.0
+        if latent and report:
+            prediction = float(report["missed"] / report["naive"]) if report["naive"] else 0.0
+        row = {
+            "step": float(STRETCH * len(self._history)),
+            "cost": float(seen.cost) if seen.ok.all() else math.inf,
+            "settled": float(seen.settled),
+            "diverged": float(report.get("diverged", 0)),
+            "stability_loss": float(report.get("stability", math.nan)) / STRETCH,
+            "prediction_error": prediction if latent and report else math.nan,
+        }
+        self._history += (row,)
+        inspection = context.inspector and context.inspector(policy)
+        shares = float(seen.settled), float(seen.near)
+        return Snapshot(self.trainable, float(scores.mean()), *shares, prediction, inspection, self._history)
+
+    def _demands(self) -> Demands | None:
+        inspector, inspection, design = self.context.inspector, self.now.inspection, self.context.design
+        if inspector is None or inspection is None:
+            return None
+        decay = min(1 / self.context.problem.task.horizon, -math.log(design.radius + 1e-9) / 2)
+        # Aim a little past each requirement, and press harder for as long as one is missed.
+        margins = {name: 1.06 * value for name, value in inspector.required.items() if value}
+        fast = margins.pop("fast_mode_radius", None) and 0.95 * inspector.required["fast_mode_radius"]
+        self._margin_weight *= 1.3 if inspection.shortfall > 0 else 0.95
+        self._margin_weight = min(max(self._margin_weight, 0.3), 100.0)
+        return Demands(inspection.resting, decay, margins, self._margin_weight, fast)  # pyright: ignore[reportArgumentType]
+
+    def advance(self, share: float) -> None:
+        """One stretch of steps at this share of the recipe's rate, and a look at the result."""
+        context, recipe, inspection = self.context, self.recipe, self.now.inspection
+        # A model that already predicts well is left nearly alone.
+        eagerness = min(1, math.sqrt(self.now.prediction / 0.1)) if len(self._history) > 1 else 0.1
+        rates = Pair(share * recipe.rate, share * 1e-2 * eagerness)
+        discount = max(0.5, 1 - recipe.forgetting / context.problem.task.horizon)
+        short = inspection is not None and (inspection.shortfall > 0 or not inspection.stable)
+        sizes = Pair(self._control_steps(self.trainable, 1.0 if short else 0.3), self._prediction_steps)
+        settings = (sizes, rates, self._batches, Shaping(self._cost, discount, recipe.settling))  # pyright: ignore[reportArgumentType]
+        seed = np.asarray(self._rng.integers(2**31), np.uint32)
+        trainable, self._optimizer, report = descend(
+            context.problem, self.trainable, self._optimizer, *context.typed((*settings, self._demands())), seed
+        )
+        self.trainable, report = context.typed(to_numpy(trainable)), to_numpy(report)
+        self.diverged += int(report["diverged"])
+        if len(self._history) == 1 and report["naive"]:
+            # The first stretch barely moves the model, so its error is also the start's.
+            self.best = dataclasses.replace(self.best, prediction=report["missed"] / report["naive"])
+        self.now = self._look(report)
+        self.best = min(self.best, self.now, key=lambda snapshot: snapshot.badness(final=True))

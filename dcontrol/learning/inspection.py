@@ -1,0 +1,88 @@
+"""The exact stability check that training runs on its candidates, at a few equilibria."""
+
+import math
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from ..analysis.case import fast_mode_radius, linear_loop
+from ..analysis.rest import warmed_up
+from ..analysis.result import MEASURES, Case
+from ..analysis.worst_case import rest_of
+from ..eager import cast
+from ..errors import InputError
+from ..model import episodes as drawing
+from ..model.task import Episode, Task
+from ..model.trim import why_not_held
+from .problem import take
+from .stability import Resting
+
+_MOST_CORNERS = 8
+
+
+class Inspection(NamedTuple):
+    resting: Resting
+    stable: bool
+    shortfall: float
+    """The largest share of a requirement that is missing."""
+
+
+class Inspector:
+    """Checks a policy at the nominal plant, and at some ends of `vary` and `references`."""
+
+    def __init__(self, task: Task, required: dict[str, float], scale: np.ndarray) -> None:
+        self._task, self.required, self._scale = task, required, scale
+        reference = None if task.references is None else task.goal.y
+        nominal = {name: np.clip(task.plant.params[name], *jax.tree.leaves(ends)) for name, ends in task.vary.items()}
+        self._cases = [self._with_goal(Episode(task.goal.x, nominal, reference))]
+        if drawing.goal_moves(task):
+            corners = drawing.corners(task)
+            cases = [self._with_goal(take(corners, i)) for i in range(len(corners.x0))]
+            picks = np.unique(np.linspace(0, len(cases) - 1, _MOST_CORNERS).round().astype(int))
+            self._cases += [cases[i] for i in picks]
+
+    def _with_goal(self, episode: Episode) -> tuple[Episode, Any]:
+        episode = jax.tree.map(np.asarray, episode)
+        with jax.enable_x64(True):
+            goal = take(jax.tree.map(np.asarray, drawing.goals(self._task, take(episode, None))), 0)
+        if reason := why_not_held(self._task.plant, goal):
+            wanted = {} if episode.reference is None else {"reference": episode.reference}
+            place = ", ".join(f"{k} = {v}" for k, v in (episode.params | wanted).items())
+            raise InputError(f"`vary` or `references` moves the goal out of reach at {place}: {reason}.")
+        return episode, goal
+
+    def watch(self, worst: dict[str, Any]) -> None:
+        """From now on, also check this `Margins.worst_case`."""
+        params = {name: worst[name] for name in self._task.vary}
+        self._cases.append(self._with_goal(Episode(self._task.goal.x, params, worst.get("reference"))))
+
+    def __call__(self, policy: Any) -> Inspection:
+        stable, shortfall, rows = True, 0.0, []
+        with jax.enable_x64(True):
+            policy = cast(policy, np.float64)
+            for episode, goal in self._cases:
+                system, rest = rest_of(self._task, policy, episode, goal)
+                near = rest is not None and np.isfinite(rest.local.jacobian).all()
+                near = near and self.is_near(rest.point.vector[: len(goal.x)] - goal.x)
+                if rest is None or not near:
+                    rows.append(Resting(episode, warmed_up(system, goal.x, goal.u)))
+                    stable = False
+                    continue
+                rows.append(Resting(episode, rest.point))
+                case = Case((linear_loop(system.plant, rest.local, rest.basis),))
+                stable &= case.stable
+                for name, wanted in self.required.items():
+                    if name in MEASURES:
+                        shortfall = max(shortfall, 1 - MEASURES[name](case) / wanted if wanted else 0)
+                    else:
+                        shortfall = max(shortfall, min(1, fast_mode_radius(system, rest) - wanted))
+            # The count of rows stays fixed, so that watching one more case compiles nothing.
+            count = 1 if len(self._cases) == 1 else 12
+            rows = [rows[-1 - i % len(rows)] for i in range(count)]
+            resting = jax.tree.map(lambda *parts: np.stack(parts), *rows)
+        return Inspection(resting, stable, shortfall if stable or not self.required else math.inf)
+
+    def is_near(self, offset: np.ndarray) -> bool:
+        """Whether an equilibrium that is this far off still counts as the goal's."""
+        return bool(np.all(np.abs(offset) < 1.5 * self._scale))

@@ -1,0 +1,82 @@
+"""The rollout loss: the cost of a batch of episodes, with gradients that survive bad ones."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from ..model.task import Episode
+from ..simulation.rollout import noise, rollout
+from .problem import Problem, Target
+
+
+_LARGEST_COTANGENT = 5.0
+
+
+class Shaping(NamedTuple):
+    """The typical cost of an episode, the backward discount, and the pull towards the goal."""
+
+    cost: Array
+    discount: Array
+    settling: Array
+
+
+def _finite(cotangent: Array) -> Array:
+    return jnp.where(jnp.isfinite(cotangent), cotangent, 0)
+
+
+@jax.custom_vjp
+def _guarded(u: tuple[Array, ...]) -> tuple[Array, ...]:
+    """The identity, which keeps a NaN in one episode's plant out of the policy's gradient."""
+    return u
+
+
+_guarded.defvjp(lambda u: (u, None), lambda _, cotangent: (jax.tree.map(_finite, cotangent),))
+
+
+def _clipped(weights: Array, discount: Array, carry: list[list[Array]]) -> list[list[Array]]:
+    """Discount an episode's cotangent, and scale it down once its weighted norm has grown large.
+
+    Gradients through an unstable stretch grow exponentially, and the few episodes that have one
+    would drown all others. The last two leaves, the running cost and its flag, pass unchanged.
+    """
+    x = [_finite(part) for part in carry[0]]
+    if len(x) == 1:
+        size = jnp.sum(x[0] ** 2 * weights)
+    else:
+        size = sum(part**2 * weights[i] for i, part in enumerate(x))
+    factor = jnp.minimum(discount, _LARGEST_COTANGENT * jax.lax.rsqrt(size + 1e-30))
+    return [[_finite(part) * factor for part in parts] for parts in carry[:-2]] + carry[-2:]
+
+
+def losses(
+    problem: Problem, policy: Any, episodes: Episode, targets: Target, key: Any, shaping: Shaping
+) -> tuple[Array, Array]:
+    """The loss of each episode, in units of the typical cost; and which did not diverge."""
+    task, dtype = problem.task, episodes.x0.dtype
+    def score(now: Any) -> Array:
+        away = jnp.sum(problem.error(now.before.plant.x, now.extra) ** 2)
+        return problem.score(now) + shaping.settling * shaping.cost / task.horizon * jnp.log(1 + away / 0.1**2)
+
+    # Near the goal the true cotangent is 2 P x, so it is measured by P.
+    weights = problem.x_scale**2 / (1 + jnp.diag(problem.to_go) / shaping.cost)
+    result = rollout(
+        task.plant,
+        policy,
+        episodes,
+        noise(task.plant, key, len(episodes.x0), task.horizon, dtype),
+        steps=task.horizon,
+        held=task.goal.u,
+        score=score,
+        extra=targets,
+        bound=problem.in_range,
+        at_command=lambda u: jnp.stack(_guarded(tuple(u))),
+        backward=jax.tree_util.Partial(_clipped, weights, shaping.discount),
+    )
+    error = jax.vmap(problem.error)(result.last.plant.x, targets)
+    to_go = jnp.einsum("bi,ij,bj->b", error, problem.to_go, error) / shaping.cost
+    # The quadratic cost-to-go holds only near the goal, and one costly episode is not a thousand.
+    total = result.total / shaping.cost + 0.1 * jnp.log1p(10 * to_go)
+    total = jnp.where(total > 4, 4 * (1 + jnp.log(jnp.maximum(total, 4) / 4)), total)
+    return total, result.ok

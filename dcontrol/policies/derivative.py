@@ -1,0 +1,120 @@
+"""A derivative branch beside any policy."""
+
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import numpy as np
+from jax import Array
+
+from .. import checks
+from ..eager import cast
+from ..errors import InputError
+from ..model import policy as policies
+from ..model.function import UserFunction
+from ..model.policy import FunctionPolicy, Goal, Policy, Scales, changed
+from ..model.signals import clip
+from .pid import Settings, as_signal, gain_matrix, times
+from ..io.archive import stored
+
+
+class DerivativeState(NamedTuple):
+    inner: Any
+    y: Array
+    u: Array
+
+
+@stored
+class WithDerivative(Policy):
+    """`u = policy(y) - gain (y_k - y_{k-1}) / dt`, limited.
+
+    The stored sample adds poles that tend to `-eig(C B gain)` as `dt` shrinks, so the loop is
+    unstable at every fast sample rate unless their radius is below 1. `train` keeps it so.
+
+    `limits` and `angles` are as for `PID`. By default they are those of `policy`.
+    """
+
+    policy: Any
+    gain: Array
+    dt: float = eqx.field(static=True)
+    settings: Settings = eqx.field(static=True)
+
+    def __init__(
+        self, policy: Any, gain: Any, *, dt: float, limits: Any = None, angles: Any = None
+    ) -> None:
+        self.dt, gain = checks.number(dt, "dt"), gain_matrix(gain, "gain")
+        if not policies.is_stateful(policy):
+            examples = [np.zeros(gain.shape[1])] if gain.ndim else None
+            policy = FunctionPolicy(UserFunction(policy, "policy", examples, gain.shape[:1]))
+        policies.check_sample_time(policy, self.dt, "the derivative branch")
+        if (goal := policies.goal_of(policy)) is not None:
+            shape = (len(goal.u), len(goal.y))
+            if gain.shape != shape and (gain.ndim or (shape[0] != shape[1] and gain != 0)):
+                raise InputError(f"`gain` must have shape {shape}, but has shape {gain.shape}.")
+            gain = gain if gain.ndim else gain * np.eye(*shape)
+        self.policy, self.gain = policy, gain
+        limits = getattr(policy, "limits", None) if limits is None else limits
+        angles = getattr(policy, "angles", ()) if angles is None else angles
+        self.settings = Settings.of(gain.shape, limits, angles)
+
+    @property
+    def goal(self) -> Goal | None:
+        return policies.goal_of(self.policy)
+
+    @property
+    def limits(self) -> tuple[np.ndarray, np.ndarray]:
+        return self.settings.low, self.settings.high
+
+    @property
+    def angles(self) -> np.ndarray:
+        return self.settings.angles
+
+    @property
+    def derivative_gain(self) -> Array:
+        inner = getattr(self.policy, "derivative_gain", None)
+        if inner is None:
+            return self.gain
+        shape = max(inner.shape, self.gain.shape, key=len)
+        return sum(g if g.shape == shape else g * np.eye(*shape) for g in (inner, self.gain))  # pyright: ignore[reportReturnType]
+
+    def init(self, y: Any) -> DerivativeState:
+        y, goal = as_signal(y), self.goal
+        u = 0 * times(cast(self.gain, y.dtype), y)
+        return DerivativeState(self.policy.init(y), y, u if goal is None else u + cast(goal.u, y.dtype))
+
+    def step(
+        self, state: DerivativeState, y: Any, reference: Any = None, applied: Any = None
+    ) -> tuple[DerivativeState, Array]:
+        y = as_signal(y)
+        applied = state.u if applied is None else applied
+        inner, u = policies.act(self.policy, state.inner, y, reference, applied)
+        branch = times(cast(self.gain, y.dtype), self.settings.difference(y, state.y)) / self.dt
+        u = clip(as_signal(u) - branch, *self.limits)
+        return DerivativeState(inner, y, u), u
+
+    def latent(self, state: DerivativeState) -> Array:
+        return self.policy.latent(state.inner)
+
+    def replace(self, *, dt: float) -> "WithDerivative":
+        """The same gain and policy, for another sample time."""
+        dt, inner = checks.number(dt, "dt"), self.policy
+        return changed(self, dt=dt, policy=inner.replace(dt=dt) if hasattr(inner, "replace") else inner)
+
+    def step_sizes(self, scales: Scales) -> "WithDerivative":
+        typical = 0.3 * scales.seconds * scales.u[:, None] / scales.y[None]
+        gain = np.abs(self.gain) + (typical if self.gain.ndim else np.median(typical))
+        return changed(self, policy=policies.step_sizes(self.policy, scales), gain=gain)
+
+    def __repr__(self) -> str:
+        return f"WithDerivative({self.policy}, gain={self.gain}, dt={self.dt:g})"
+
+
+def unwrapped(policy: Any) -> Any:
+    """The policy inside all derivative branches."""
+    return unwrapped(policy.policy) if isinstance(policy, WithDerivative) else policy
+
+
+def rewrapped(policy: Any, inner: Any) -> Any:
+    """`policy` with `inner` in place of what `unwrapped` gives."""
+    if not isinstance(policy, WithDerivative):
+        return inner
+    return changed(policy, policy=rewrapped(policy.policy, inner))

@@ -1,0 +1,140 @@
+"""The fixed part of a trained policy: between the plant's raw signals and scaled deviations."""
+
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from ..errors import InputError
+from ..model.policy import Goal, Policy
+from ..model.signals import Constants, clip, wrap
+from ..model.task import Task
+from .local_design import LocalDesign
+from ..io.archive import stored
+
+
+class Seen(NamedTuple):
+    """A measurement, relative to the equilibrium that the reference asks for, and scaled."""
+
+    error: Array
+    smooth: Array
+    """The error with each angle as a sine and a cosine: it has no jump at half a turn."""
+    holding: Array
+    """The input that holds the reference, relative to the one that holds the goal."""
+    shift: Array
+    """The output of that equilibrium, relative to the goal's."""
+    set_point: Array
+
+
+@stored
+@dataclass(frozen=True, eq=False)
+class Frame(Constants):
+    dt: float
+    goal: Goal
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+    y_scale: np.ndarray
+    u_scale: np.ndarray
+    low: np.ndarray
+    high: np.ndarray
+    angles: np.ndarray
+    moves: np.ndarray
+    """From a scaled change of the reference to that of the equilibrium's (u, y)."""
+    set_points: np.ndarray
+    """From a scaled change of the reference to the network's inputs for it."""
+
+    @staticmethod
+    def of(task: Task, design: LocalDesign) -> "Frame":
+        plant, model = task.plant, design.model
+        x, u, y = (np.asarray(a, float) for a in (task.goal.x, task.goal.u, task.goal.y))
+        set_points = np.zeros((0, len(y)))
+        if task.references is not None:
+            half = np.asarray(task.references.high - task.references.low) / 2 / model.y_scale
+            set_points = np.eye(len(y))[half > 0] / half[half > 0, None]
+        return Frame(
+            plant.dt,
+            Goal(x, u, y, plant.states),
+            plant.inputs,
+            plant.outputs,
+            model.y_scale,
+            model.u_scale,
+            *plant.input_limits,
+            plant.signals.output_angles,
+            np.where(np.abs(design.moves) > 1e-10, design.moves, 0),
+            set_points,
+        )
+
+    def retimed(self, dt: float) -> "Frame":
+        return replace(self, dt=dt)
+
+    @property
+    def smooth_size(self) -> int:
+        return len(self.angles) + int(self.angles.sum())
+
+    def measurement(self, y: Any, name: str = "y") -> Array:
+        y = jnp.asarray(y)
+        if y.shape != self.y_scale.shape and (y.shape, self.y_scale.shape) != ((), (1,)):
+            raise InputError(
+                f"`{name}` must hold the outputs {self.outputs}, but has shape {y.shape}."
+            )
+        return y.reshape(-1).astype(jnp.result_type(y, 1.0))
+
+    def difference(self, y: Array, other: Any) -> Array:
+        """`y - other`, with angles wrapped, scaled."""
+        return wrap(y - _like(other, y), self.angles) * _like(1 / self.y_scale, y)
+
+    def see(self, y: Array, reference: Any) -> Seen:
+        m, wanted = len(self.u_scale), self.goal.y
+        holding, set_point = jnp.zeros(m, y.dtype), jnp.zeros(len(self.set_points), y.dtype)
+        shift = jnp.zeros_like(y)
+        if reference is not None:
+            moved = self.difference(_like(self.measurement(reference, "reference"), y), wanted)
+            holding, shift = jnp.split(_like(self.moves, y) @ moved, [m])
+            set_point = _like(self.set_points, y) @ moved
+            wanted = _like(wanted, y) + shift * _like(self.y_scale, y)
+        error = smooth = self.difference(y, wanted)
+        if self.angles.any():
+            raw, unit = y - _like(wanted, y), np.minimum(self.y_scale, 1).tolist()
+            parts = [jnp.sin(raw[i]) / unit[i] if a else error[i] for i, a in enumerate(self.angles)]
+            parts += [(1 - jnp.cos(raw[i])) / unit[i] for i in np.flatnonzero(self.angles).tolist()]
+            smooth = jnp.stack(parts)
+        return Seen(error, smooth, holding, shift, set_point)
+
+    def deviation(self, u: Array) -> Array:
+        """An input as a scaled deviation from the one that holds the goal."""
+        return (u - _like(self.goal.u, u)) * _like(1 / self.u_scale, u)
+
+    def wanted_input(self, deviation: Array) -> Array:
+        return _like(self.goal.u, deviation) + deviation * _like(self.u_scale, deviation)
+
+    def limit(self, u: Array) -> Array:
+        return clip(u, self.low, self.high)
+
+
+class Framed(Policy):
+    """A policy that was made for a task."""
+
+    frame: eqx.AbstractVar[Frame]
+
+    @property
+    def dt(self) -> float:
+        return self.frame.dt
+
+    @property
+    def goal(self) -> Goal:
+        return self.frame.goal
+
+    @property
+    def limits(self) -> tuple[np.ndarray, np.ndarray]:
+        return self.frame.low, self.frame.high
+
+    @property
+    def angles(self) -> np.ndarray:
+        return self.frame.angles
+
+
+def _like(value: Any, other: Array) -> Any:
+    return value.astype(other.dtype)

@@ -1,0 +1,43 @@
+"""Integral action that does not wind up."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from ..model.signals import Constants
+from .local_design import LocalDesign
+from ..io.archive import stored
+
+
+def winds_up(push: Array, excess: Array) -> Any:
+    """Where a change of `push` in the input would drive it further past a limit that it exceeds."""
+    return push * excess > 0
+
+
+@stored
+@dataclass(frozen=True, eq=False)
+class IntegralAction(Constants):
+    """Sums `rows @ error`. `effect` is what a unit of each sum does to the input."""
+
+    rows: np.ndarray
+    effect: np.ndarray
+
+    @staticmethod
+    def of(design: LocalDesign) -> "IntegralAction":
+        effect = -design.K[:, len(design.model.A) :] / design.model.u_scale[:, None]
+        return IntegralAction(design.integrated, effect)
+
+    @property
+    def size(self) -> int:
+        return len(self.rows)
+
+    def update(self, integral: Array, error: Array, excess: Array) -> Array:
+        """The next sums. `excess` is the part of the wanted input that the limits cut off."""
+        if not self.size:
+            return integral
+        change = self.rows.astype(error.dtype) @ error
+        blocked = winds_up(change, excess @ self.effect.astype(error.dtype))
+        return integral + jnp.where(blocked, 0, change)

@@ -1,0 +1,28 @@
+"""The hidden layers that the neural policies and encoders share."""
+
+from collections.abc import Sequence
+from itertools import pairwise
+
+import equinox as eqx
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from ..io.archive import stored
+
+
+@stored
+class Trunk(eqx.Module):
+    """Fully connected tanh layers. Whoever uses them adds the linear layer on top."""
+
+    weights: tuple[Array, ...]
+    biases: tuple[Array, ...]
+
+    def __init__(self, inputs: int, hidden: Sequence[int], rng: np.random.Generator) -> None:
+        shapes = list(pairwise([inputs, *hidden]))
+        self.weights = tuple(jnp.asarray(rng.normal(0, a**-0.5, (b, a))) for a, b in shapes)
+        self.biases = tuple(jnp.asarray(rng.normal(0, 0.3, b)) for _, b in shapes)
+
+    def __call__(self, x: Array) -> Array:
+        for weight, bias in zip(self.weights, self.biases, strict=True):
+            x = jnp.tanh(weight @ x + bias)
+        return x
