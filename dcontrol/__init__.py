@@ -1,19 +1,39 @@
-from .errors import *
-from .model.plant import Plant, continuous, discrete
-from .model.task import Task, uniform
-from .model.trim import trim
-from .model.linearize import linearize, local_jacobians
-from .simulation.simulate import simulate
-from .simulation.program import compile
-from .simulation.evaluate import evaluate
-from .linear.riccati import dare, care
-from .policies.latent_lqr import LatentLQR
-from .policies.mlp import MLP
-from .policies import encoders
-from .linear.statespace import StateSpace, tf
-from .analysis.margins import margins
-from .learning.train import train
-from .policies.pid import PID
-from .policies.derivative import WithDerivative
-from .analysis.margin_loss import margin_loss
-from .io.archive import save, load
+"""Write a plant as a function, train a policy through compiled rollouts, check its margins.
+
+The names below load on first use, so that the command line can answer before JAX has started.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from .public import *  # noqa: F403
+
+__all__ = [  # noqa: F405, RUF022
+    # Plants and tasks
+    "Plant", "continuous", "discrete", "trim", "linearize", "local_jacobians", "Task", "uniform",
+    # Policies and simulation
+    "Policy", "LatentLQR", "encoders", "MLP", "PID", "WithDerivative",
+    "simulate", "compile", "evaluate", "train",
+    # Linear design
+    "StateSpace", "tf", "dare", "care", "dlyap", "lyap", "lqr", "kalman", "lqg",
+    # Analysis
+    "spectral_radius", "stability_loss", "Margins", "margins", "margin_loss",
+    "region_of_attraction",
+    # Files
+    "save", "load",
+    # Errors
+    "Error", "InputError", "SolveError", "MarginError", "TrainingError", "ArchiveError",
+]  # fmt: skip
+
+
+def __getattr__(name: str) -> Any:
+    if name not in __all__:
+        raise AttributeError(f"module 'dcontrol' has no attribute {name!r}")
+    public = importlib.import_module("dcontrol.public")
+    globals().update({name: getattr(public, name) for name in __all__})
+    return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

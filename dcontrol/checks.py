@@ -74,6 +74,13 @@ def count(value: Any, name: str, *, least: int = 1) -> int:
     return int(value)
 
 
+def seed(value: Any) -> Any:
+    """A seed as an array, so that a new one compiles nothing."""
+    if isinstance(value, jax.Array):
+        return value
+    return np.asarray(count(value, "seed", least=0) % 2**32, np.uint32)
+
+
 def samples(delay: float, dt: float) -> int:
     """A delay as a whole number of samples."""
     steps = round(delay / dt)

@@ -69,5 +69,5 @@ def case_at(system: System, rest: Rest | None, goal: np.ndarray, params: Any = N
     radius = fast_mode_radius(system, rest)
     if radius >= 1:
         notes += ("the fast-mode radius is 1 or more: faster sampling makes this loop unstable",)
-    equilibrium = Equilibrium(x, sample.u, sample.output, np.True_)  # pyright: ignore[reportArgumentType]
+    equilibrium = Equilibrium(x, sample.u, sample.output, np.True_, plant.signals)  # pyright: ignore[reportArgumentType]
     return Case(loops, equilibrium, offset, radius, params, saturated, notes, objection)

@@ -10,7 +10,6 @@ import dataclasses
 from typing import Any
 
 import equinox as eqx
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -81,7 +80,7 @@ class Trainable(eqx.Module):
         dtype, unsolved = self.core.model.A.dtype, self.with_model(gain=None)
         wide = cast(unsolved.with_core(model=unsolved.core.model.solved()), np.float64)
         encoder = cast(unwrapped(wide.assemble()).encoder, dtype)
-        return unsolved.with_core(encoder=jax.tree.map(jnp.asarray, encoder)).policy
+        return unsolved.with_core(encoder=encoder).policy
 
 
 def _relative(array: Any) -> np.ndarray:

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from ..eager import cast, to_numpy
 from ..model.curvature import slope
 from ..model.signals import wrap
 from ..model.task import Episode, Task
@@ -101,3 +102,29 @@ def problem_for(task: Task, design: LocalDesign, seed: int, stabilize: bool) -> 
     late = moments(model.A - model.B @ design.K, model.start, upset, task.horizon * 9 // 10)[-1]
     slack = np.minimum(4 * np.sqrt(np.abs(np.diag(late)[:n])), 1) * scale[:n]
     return Problem(task, episodes, targets, scale[:n], scale[n:], to_go, slack, bool(tilted))  # pyright: ignore[reportArgumentType]
+
+
+@eqx.filter_jit
+def _next_states(task: Task, x: Array, u: Array) -> tuple[Array, Array]:
+    def one(x: Array) -> tuple[Array, Array]:
+        return task.plant.f(x, u), task.stage_cost(x, u, task.plant.measure(x, u), None)
+
+    return jax.vmap(one)(x)
+
+
+def fits_float32(problem: Problem, pace: float) -> bool:
+    """Whether single precision resolves the task's motion and cost. It is twice as fast."""
+    task, scale = problem.task, np.asarray(problem.x_scale)
+    if np.any(np.finfo(np.float32).eps * np.abs(task.goal.x) > 1e-3 * pace * scale):
+        return False
+    point = (task, problem.episodes.x0[:64], task.goal.u)
+    with jax.enable_x64(True):
+        exact = to_numpy(_next_states(*point))
+    try:
+        with jax.enable_x64(False):
+            rounded = to_numpy(_next_states(*cast(point, np.float32)))
+    except OverflowError:  # An integer such as 293**4.
+        return False
+    errors = [np.abs(a - b).max(0) for a, b in zip(exact, rounded, strict=True)]
+    moved = errors[0] * (1 if task.plant.integrator is None else task.plant.dt)
+    return bool(np.all(moved <= 1e-3 * pace * scale) and errors[1] <= 1e-3 * np.abs(exact[1]).max())

@@ -11,8 +11,8 @@ import numpy as np
 from ..analysis.result import Margins, plain
 from ..errors import InputError
 from ..io.archive import save, write_atomically
-from ..model.task import Task
 from ..simulation.evaluate import Evaluation
+from ..simulation.simulate import Trajectory
 
 POLICY, METRICS, PLOT = "policy.dcz", "metrics.json", "training.png"
 
@@ -23,14 +23,15 @@ class Run(eqx.Module):
     `history` has an array for each of `step`, `cost`, `settled`, `diverged`, `stability_loss` and
     `prediction_error`, along the line of descent that led to the policy. `diverged` counts the
     training episodes that were masked, over all candidates. `margins` is None for a task that has
-    no equilibrium.
+    no equilibrium. `response` holds a few fresh episodes.
     """
 
     policy: Any
     history: dict[str, np.ndarray]
     evaluation: Evaluation
     margins: Margins | None
-    task: Task
+    response: Trajectory
+    response_goals: np.ndarray
     diverged: int
     seed: int
 
@@ -40,7 +41,7 @@ class Run(eqx.Module):
 
         return plot_training(self, path)
 
-    def save(self, folder: str | os.PathLike, *, source: str | None = None) -> None:
+    def save(self, folder: str | os.PathLike, *, source: list[str] | None = None) -> None:
         """Write the policy, the metrics and the plot. `source` says where the task came from."""
         folder = unused_folder(folder)
         folder.mkdir(parents=True, exist_ok=True)
@@ -59,6 +60,17 @@ class Run(eqx.Module):
 
     def __repr__(self) -> str:
         return "\n".join(str(part) for part in (self.policy, self.evaluation, self.margins) if part)
+
+
+def task_source(folder: Path) -> list[str]:
+    """The `source` that a run was saved with."""
+    try:
+        source = json.loads((folder / METRICS).read_text(encoding="utf-8"))["task"]
+    except (OSError, ValueError, LookupError, TypeError) as error:
+        raise InputError(f"Cannot read the task from {folder / METRICS} ({error}). Pass --task.") from error
+    if not (isinstance(source, list) and source and all(isinstance(s, str) for s in source)):
+        raise InputError(f"{folder} does not record where its task came from. Pass --task.")
+    return source
 
 
 def unused_folder(folder: str | os.PathLike) -> Path:

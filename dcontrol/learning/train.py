@@ -21,13 +21,13 @@ from ..model.task import Task
 from ..policies.latent_lqr import LatentLQR
 from ..policies.local_design import local_design
 from ..simulation import cores
-from ..simulation.evaluate import evaluate
+from ..simulation.evaluate import judge
 from ..simulation.program import compile
 from . import progress as display
 from .candidate import Context, Snapshot
 from .coordinates import Trainable
 from .inspection import Inspector
-from .problem import problem_for
+from .problem import fits_float32, problem_for
 from .run import Run, unused_folder
 from .search import Search
 
@@ -85,20 +85,11 @@ def train(
 
     with display.showing(progress) as report:
         problem = problem_for(compile(task, start).task, design, seed, stabilize)
-        context = Context(cast(problem, default_float()), design, inspector)
-        search = Search(context, seed, effort, report)
-        best = search.run(Trainable.of(start, design))
-        run = _concluded(task, best, search, seed)
-        for _ in range(2):
-            # The search over `vary` can find a case between those that training has watched.
-            found = run.margins
-            if not (inspector and best.acceptable and found and found.worst_case):
-                break
-            if not (missed := found.shortfalls(**required)):
-                break
-            inspector.watch(missed[0].params or found.worst_case)
-            best = search.again()
-            run = _concluded(task, best, search, seed)
+        wide = default_float() == np.float64 or not fits_float32(problem, design.pace)
+        with jax.enable_x64(wide):
+            context = Context(cast(problem, default_float()), design, inspector)
+            search = Search(context, seed, effort, report)
+            run = _searched(task, search, Trainable.of(start, design), inspector, required, seed)
     if out is not None:
         run.save(out)
     if inspector is not None and run.margins is not None:
@@ -106,12 +97,28 @@ def train(
     return run
 
 
+def _searched(
+    task: Task, search: Search, start: Trainable, inspector: Inspector | None, required: Any, seed: int
+) -> Run:
+    best = search.run(start)
+    run = _concluded(task, best, search, seed)
+    for _ in range(2):
+        # The search over `vary` can find a case between those that training has watched.
+        missed = run.margins.shortfalls(**required) if run.margins and best.acceptable else []
+        if inspector is None or not (missed and missed[0].params):
+            break
+        inspector.watch(missed[0].params)
+        best = search.again()
+        run = _concluded(task, best, search, seed)
+    return run
+
+
 def _concluded(task: Task, best: Snapshot, search: Search, seed: int) -> Run:
     policy = as_given(best.trainable.finished())
-    jobs = [lambda: evaluate(task, policy, seed=2**31 + seed), lambda: margins(task, policy) if task.goal.ok else None]
-    evaluation, found = cores.each(lambda job: job(), jobs)
+    jobs = [lambda: judge(task, policy, 1000, 2**31 + seed), lambda: margins(task, policy) if task.goal.ok else None]
+    (evaluation, *response), found = cores.each(lambda job: job(), jobs)
     history = {name: np.array([row[name] for row in best.history]) for name in best.history[0]}
-    return Run(policy, history, evaluation, found, task, search.diverged, seed)
+    return Run(policy, history, evaluation, found, *response, search.diverged, seed)
 
 
 def _check(run: Run, found: Margins, required: dict[str, float], inspector: Inspector) -> None:

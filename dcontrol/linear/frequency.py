@@ -28,6 +28,8 @@ class Matrices(NamedTuple):
 def eigenvalues(A: np.ndarray) -> np.ndarray:
     if not A.size:
         return np.zeros(0, complex)
+    if not np.isfinite(A).all():
+        return np.full(len(A), np.nan, complex)
     real, imaginary, *_ = lapack.dgeev(A, 0, 0)  # pyright: ignore[reportAttributeAccessIssue]
     return real + 1j * imaginary
 

@@ -85,7 +85,7 @@ def _or_zero(plant: Plant, found: trim.Equilibrium) -> trim.Equilibrium:
     ok = found.ok & trim.within_limits(plant, found.u)
     xp: Any = np if is_eager() else jnp
     x, u = xp.zeros_like(found.x), xp.where(ok, found.u, np.clip(0, *plant.input_limits))
-    return trim.Equilibrium(x, u, xp.nan_to_num(xp.asarray(plant.observe(x, u))), ok)
+    return trim.Equilibrium(x, u, xp.nan_to_num(xp.asarray(plant.observe(x, u))), ok, plant.signals)
 
 
 def _followed(problem: Problem, references: dict[str, tuple[Any, Any]]) -> np.ndarray:

@@ -15,6 +15,7 @@ from ..eager import is_eager, precise
 from ..errors import InputError, SolveError
 from . import roots
 from .plant import Plant
+from .signals import Signals
 
 
 class Equilibrium(eqx.Module):
@@ -24,6 +25,8 @@ class Equilibrium(eqx.Module):
     u: Float[Array, " m"]
     y: Float[Array, " p"]
     ok: Bool[Array, ""]
+    signals: Signals | None = eqx.field(static=True, default=None)
+    """The plant's, so that a controller that is placed here knows its limits and angles."""
 
     def __repr__(self) -> str:
         return f"Equilibrium(x={self.x}, u={self.u}, y={self.y}, ok={self.ok})"
@@ -96,7 +99,7 @@ def search(plant: Plant, x: Any, u: Any, rows: Any, targets: Any, scale: Any = N
     guesses = guesses * (1 - direct.sum(0)) + targets @ direct
     found = _first_that_works(plant, guesses, rows, targets, scale)
     point = xp.concatenate([found.x, found.u]) * (1 - direct.sum(0)) + targets @ direct
-    return Equilibrium(point[:n], point[n:], found.y, found.ok)  # pyright: ignore[reportArgumentType]
+    return Equilibrium(point[:n], point[n:], found.y, found.ok, plant.signals)  # pyright: ignore[reportArgumentType]
 
 
 def why_not_held(plant: Plant, found: Equilibrium) -> str | None:
@@ -133,4 +136,4 @@ def trim(
         return found
     ok = found.ok & within_limits(plant, found.u)
     poison = jnp.where(ok, 1, jnp.nan).astype(found.x.dtype)
-    return Equilibrium(found.x * poison, found.u * poison, found.y * poison, ok)
+    return Equilibrium(found.x * poison, found.u * poison, found.y * poison, ok, plant.signals)

@@ -10,7 +10,7 @@ from jax import Array
 
 from ..errors import InputError
 from ..model.policy import Goal, Policy
-from ..model.signals import Constants, clip, wrap
+from ..model.signals import Constants, Signals, clip, wrap
 from ..model.task import Task
 from .local_design import LocalDesign
 from ..io.archive import stored
@@ -54,18 +54,15 @@ class Frame(Constants):
         if task.references is not None:
             half = np.asarray(task.references.high - task.references.low) / 2 / model.y_scale
             set_points = np.eye(len(y))[half > 0] / half[half > 0, None]
-        return Frame(
-            plant.dt,
-            Goal(x, u, y, plant.states),
-            plant.inputs,
-            plant.outputs,
-            model.y_scale,
-            model.u_scale,
-            *plant.input_limits,
-            plant.signals.output_angles,
-            np.where(np.abs(design.moves) > 1e-10, design.moves, 0),
-            set_points,
-        )
+        moves = np.where(np.abs(design.moves) > 1e-10, design.moves, 0)
+        plain = Frame.unscaled(plant.signals, plant.dt, Goal(x, u, y, plant.states), moves)
+        return replace(plain, y_scale=model.y_scale, u_scale=model.u_scale, set_points=set_points)
+
+    @staticmethod
+    def unscaled(signals: Signals, dt: float, goal: Goal, moves: np.ndarray) -> "Frame":
+        names, p = (signals.inputs, signals.outputs), len(goal.y)
+        scales, limits = (np.ones(p), np.ones(len(goal.u))), (signals.low, signals.high)
+        return Frame(dt, goal, *names, *scales, *limits, signals.output_angles, moves, np.zeros((0, p)))
 
     def retimed(self, dt: float) -> "Frame":
         return replace(self, dt=dt)

@@ -25,7 +25,7 @@ _MOST_STEPS = 2000
 _COUNTS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256)
 
 
-def calibrated(task: Task, policy: Any) -> Plant:
+def calibrated(task: Task, policy: Any, tolerance: float = TOLERANCE) -> Plant:
     """The task's plant with a fixed number of substeps, for closed loops like this policy's.
 
     It stays adaptive under a transformation, where there are no numbers to check, and where no
@@ -42,7 +42,7 @@ def calibrated(task: Task, policy: Any) -> Plant:
             errors = np.asarray(_errors(plant, scheme, np.int32(substeps), *probes))
             quiet, shaken = np.split(errors, 2)
             # A shaken episode may end where the task never goes, so a few of those may fail.
-            if max(np.quantile(quiet, 0.95), np.quantile(shaken, 0.75)) <= TOLERANCE:
+            if max(np.quantile(quiet, 0.95), np.quantile(shaken, 0.75)) <= tolerance:
                 return plant.with_integrator(Integrator(scheme, substeps))
     return plant
 

@@ -1,5 +1,6 @@
 """Judge a policy on fresh episodes of a task."""
 
+import functools
 from typing import Any
 
 import equinox as eqx
@@ -13,9 +14,12 @@ from ..eager import default_float, precise
 from ..model import episodes as drawing
 from ..model.policy import as_policy
 from ..model.signals import wrap
-from ..model.task import Episode, Task
+from ..model.task import Task
 from .program import compile, stage_cost
-from .rollout import Drive, Moment, Rollout, finite_and_bounded, noise, rollout
+from .rollout import noise
+from .simulate import Trajectory, traced
+
+_SHOWN = 6
 
 
 class Evaluation(eqx.Module):
@@ -51,38 +55,27 @@ def settled(task: Task, x: Array, goals: Array, ok: Array, slack: Any = 0.0) -> 
     return ok & jnp.all(jnp.abs(tail) <= jnp.maximum(tolerance, slack)[None, None], (1, 2))
 
 
-def play(task: Task, policy: Any, episodes: Episode, drive: Drive, score: Any = None) -> Rollout:
-    """Episodes of the task, with all their states as the records."""
-
-    def record(now: Moment) -> Array:
-        return now.after.plant.x
-
-    result = rollout(
-        task.plant,
-        policy,
-        episodes,
-        drive,
-        steps=task.horizon,
-        held=task.goal.u,
-        score=score or (lambda now: stage_cost(task, now)),
-        record=record,
-        bound=finite_and_bounded(episodes.x0),
-    )
-    return result._replace(records=jnp.concatenate([episodes.x0[:, None], result.records], 1))
-
-
 @eqx.filter_jit
-def _evaluate(task: Task, policy: Any, key: Any, count: int) -> Evaluation:
-    dtype, (first, second) = default_float(), jax.random.split(key)
+def _judge(task: Task, policy: Any, seed: Any, count: int) -> tuple[Evaluation, Trajectory, Array]:
+    dtype, (first, second) = default_float(), jax.random.split(jax.random.key(seed))
     episodes = drawing.draw(task, first, count, dtype)
-    result = play(task, policy, episodes, noise(task.plant, second, count, task.horizon, dtype))
-    at_goal = settled(task, result.records, drawing.goals(task, episodes).x, result.ok)
-    cost = jnp.where(result.ok, result.total, jnp.inf).mean()
-    return Evaluation(cost, at_goal.mean(dtype=dtype), (~result.ok).mean(dtype=dtype))
+    drive, goals = noise(task.plant, second, count, task.horizon, dtype), drawing.goals(task, episodes).x
+    score = functools.partial(stage_cost, task)
+    paths, total = traced(task.plant, policy, episodes, drive, task.goal.u, task.horizon, score)
+    shares = (settled(task, paths.x, goals, paths.ok), ~paths.ok)
+    cost = jnp.where(paths.ok, total, jnp.inf).mean()
+    few = (a[:_SHOWN] for a in (paths.x, paths.u, paths.y, paths.ok))
+    shown = Trajectory(paths.t, *few, paths.signals)  # pyright: ignore[reportCallIssue]
+    return Evaluation(cost, *(share.mean(dtype=dtype) for share in shares)), shown, goals[:_SHOWN]
 
 
 @precise
+def judge(task: Task, policy: Any, episodes: int, seed: Any) -> tuple[Evaluation, Trajectory, Any]:
+    """The evaluation, with a few of its episodes and their goals."""
+    count, task = checks.count(episodes, "episodes"), compile(task, policy).task
+    return _judge(task, as_policy(policy, task.plant), checks.seed(seed), count)
+
+
 def evaluate(task: Task, policy: Any, *, episodes: int = 1000, seed: Any = 0) -> Evaluation:
     """Play fresh episodes, with the plant's noise and the task's `vary` and `references`."""
-    count, task = checks.count(episodes, "episodes"), compile(task, policy).task
-    return _evaluate(task, as_policy(policy, task.plant), jax.random.key(seed), count)
+    return judge(task, policy, episodes, seed)[0]

@@ -59,7 +59,7 @@ class Program(eqx.Module):
         if on_cpu and is_eager() and count >= 64:
             tiles = -(-tiles // cores.COUNT) * cores.COUNT if count > 32 * cores.COUNT else 2
         groups = int(np.gcd(tiles, cores.COUNT)) if is_eager() else 1
-        seed = seed if isinstance(seed, jax.Array) else np.uint32(seed)
+        seed = checks.seed(seed)
         shares = [(np.int32(group), groups, tiles) for group in range(groups)]
         if groups == 1:
             return _share(self.task, policy, x0, seed, gradient, *shares[0])

@@ -56,13 +56,11 @@ class _Silent(Policy):
         return state, jnp.zeros(self.inputs, y.dtype)
 
 
-@eqx.filter_jit
-def run(
-    plant: Plant, policy: Any, episodes: Episode, drive: Drive, held: Any, key: Any, steps: int
-) -> Trajectory:
-    """A batch of trajectories."""
+def traced(
+    plant: Plant, policy: Any, episodes: Episode, drive: Drive, held: Any, steps: int, score: Any = None
+) -> tuple[Trajectory, Array]:
+    """A batch of trajectories, and the sum of `score` along each."""
     x0 = episodes.x0
-    own = noise(plant, key, len(x0), steps, x0.dtype)
     bound = finite_and_bounded(x0)
 
     def record(now: Moment) -> tuple[Array, ...]:
@@ -70,13 +68,20 @@ def run(
         kept = (now.alive & bound(x), now.alive, now.alive)
         return tuple(jnp.where(keep, a, jnp.nan) for keep, a in zip(kept, (x, u, y), strict=True))
 
-    drive = drive._replace(sensor=own.sensor, process=own.process)
     result = rollout(
-        plant, policy, episodes, drive, steps=steps, held=held, record=record, bound=bound
+        plant, policy, episodes, drive, steps=steps, held=held, score=score, record=record, bound=bound
     )
     x, u, y = result.records
     t = jnp.arange(steps + 1, dtype=x0.dtype) * plant.dt
-    return Trajectory(t, jnp.concatenate([x0[:, None], x], 1), u, y, result.ok, plant.signals)
+    x = jnp.concatenate([x0[:, None], x], 1)
+    return Trajectory(t, x, u, y, result.ok, plant.signals), result.total
+
+
+@eqx.filter_jit
+def _run(plant: Plant, policy: Any, x0: Array, drive: Drive, held: Any, seed: Any, steps: int) -> Any:
+    own = noise(plant, jax.random.key(seed), len(x0), steps, x0.dtype)
+    drive = drive._replace(sensor=own.sensor, process=own.process)
+    return traced(plant, policy, Episode(x0, {}, None), drive, held, steps)[0]
 
 
 def _series(value: Any, name: str, batch: int, steps: int, size: int, dtype: Any) -> Any:
@@ -153,8 +158,7 @@ def simulate(
     if reference is not None:
         reference = series(_reference(plant, policy, reference), "reference", len(plant.outputs))
     drive = Drive(None, None, inputs, series(disturbance, "disturbance", m), reference)
-    held, key = resting_input(plant, policy), jax.random.key(seed)
-    result = run(plant, policy, Episode(starts, {}, None), drive, held, key, steps)
+    result = _run(plant, policy, starts, drive, resting_input(plant, policy), checks.seed(seed), steps)
     if x0.ndim == 2:
         return result
     x, u, y, ok = (np.asarray(a)[0] if is_eager() else a[0] for a in jax.tree.leaves(result)[1:])

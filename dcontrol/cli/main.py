@@ -1,0 +1,128 @@
+"""Parse arguments, call the library, set the exit status: 0 holds, 1 falls short, 2 bad input."""
+
+import contextlib
+import itertools
+import json
+import os
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+import dcontrol as dc
+
+from ..errors import Error, InputError, TrainingError
+from . import sources
+
+app = typer.Typer(
+    help="Train controllers through simulated rollouts, and check their stability margins.",
+    no_args_is_help=True,
+    add_completion=False,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+)
+
+GainDb = Annotated[float | None, typer.Option(help="Least gain margin, up and down, in dB.")]
+PhaseDeg = Annotated[float | None, typer.Option(help="Least phase margin, in degrees.")]
+Delay = Annotated[float | None, typer.Option(help="Least delay margin, in seconds.")]
+Disk = Annotated[float | None, typer.Option(help="Least disk margin.")]
+
+
+def _keep_compiled_code() -> None:
+    import jax
+
+    if not jax.config.values["jax_compilation_cache_dir"]:
+        home = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
+        jax.config.update("jax_compilation_cache_dir", str(Path(home) / "dcontrol"))
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)
+
+
+@contextlib.contextmanager
+def _command() -> Iterator[None]:
+    """Turn the library's errors into a line and an exit status."""
+    _keep_compiled_code()
+    warnings.formatwarning = lambda message, *_, **__: f"Warning: {message}\n"
+    try:
+        yield
+    except Error as error:
+        typer.echo(f"Error: {error}", err=True)
+        raise typer.Exit(1 if isinstance(error, TrainingError) else 2) from error
+
+
+@app.command("list")
+def list_tasks() -> None:
+    """List the tasks that can be trained by name."""
+    for name, point in sources.registered().items():
+        summary = (point.load().__doc__ or "").strip().partition("\n")[0]
+        typer.echo(f"{name:20}{summary}")
+
+
+@app.command()
+def train(
+    task: Annotated[str, typer.Argument(help="A name from `dcontrol list`, or FILE.py:NAME.")],
+    out: Annotated[Path | None, typer.Option("--out", "-o", help="Default: runs/TASK.")] = None,
+    seed: int = 0,
+    gain_db: GainDb = None,
+    phase_deg: PhaseDeg = None,
+    delay: Delay = None,
+    disk: Disk = None,
+) -> None:
+    """Train a latent LQR, print its margins, and save the run."""
+    with _command():
+        from ..learning.run import unused_folder
+
+        name = sources.short_name(task)
+        choices = (Path("runs", f"{name}-{n}" if n > 1 else name) for n in itertools.count(1))
+        folder = unused_folder(out or next(path for path in choices if not path.exists()))
+        required = {"gain_db": gain_db, "phase_deg": phase_deg, "delay": delay, "disk": disk}
+        run = failure = None
+        try:
+            run = dc.train(sources.load_task(task), seed=seed, require=required)  # pyright: ignore[reportArgumentType]
+        except TrainingError as error:
+            run, failure = error.run, error
+        run.save(folder, source=sources.recorded(task, folder))
+        typer.echo(f"{run}\nSaved the policy, its metrics and a plot in {folder}")
+        if failure:
+            raise failure
+
+
+@app.command()
+def check(
+    run: Annotated[Path, typer.Argument(help="A run folder, or a saved policy with --task.")],
+    task: Annotated[str | None, typer.Option(help="Check against this task instead.")] = None,
+    gain_db: GainDb = None,
+    phase_deg: PhaseDeg = None,
+    delay: Delay = None,
+    disk: Disk = None,
+    fast_mode_radius: Annotated[float | None, typer.Option(help="Largest radius of C B K_D.")] = None,
+    plot: Annotated[Path | None, typer.Option(help="Save Bode, Nyquist and poles here.")] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+) -> None:
+    """Check a policy's margins. Exit 0 if they hold, 1 if they fall short, 2 for bad input."""
+    with _command():
+        from ..learning.run import POLICY, task_source
+
+        if not run.exists():
+            raise InputError(f"{run} does not exist. Give a folder that `dcontrol train` wrote.")
+        policy = dc.load(run / POLICY if run.is_dir() else run)
+        source = task or sources.recalled(task_source(run), run)
+        found = dc.margins(sources.load_task(source), policy)
+        short = found.shortfalls(
+            gain_db=gain_db,
+            phase_deg=phase_deg,
+            delay=delay,
+            disk=disk,
+            fast_mode_radius=fast_mode_radius,
+        )
+        messages = [shortfall.message for shortfall in short]
+        if plot is not None:
+            found.plot(plot)
+        if as_json:
+            verdict = {"ok": not short, "task": source, "shortfalls": messages}
+            typer.echo(json.dumps(verdict | found.to_dict(), indent=1))
+        else:
+            verdict = [f"FAILS: {message}." for message in messages] or ["Holds."]
+            typer.echo("\n".join([f"Task: {source}", str(found), *verdict]))
+    raise typer.Exit(1 if short else 0)

@@ -1,0 +1,70 @@
+"""The stationary Kalman filter."""
+
+from typing import Any
+
+import equinox as eqx
+import numpy as np
+from jax import Array
+from jaxtyping import Bool, Float
+
+from ..eager import precise
+from ..errors import SolveError
+from . import matrices
+from .dense import product, solve, symmetric
+from .diagnosis import unreachable_mode
+from .riccati import riccati
+from .statespace import StateSpace, as_statespace
+
+
+class KalmanFilter(eqx.Module):
+    """The gains on the innovation `e = y - C x - D u`, and the covariance P of the error in x.
+
+    Sampled, x is the prediction: the next one is `A x + B u + predictor_gain @ e`, and the estimate
+    that includes `y` is `x + filter_gain @ e`. In continuous time the two gains are the same.
+    """
+
+    predictor_gain: Float[Array, "n p"]
+    filter_gain: Float[Array, "n p"]
+    P: Float[Array, "n n"]
+    ok: Bool[Array, ""]
+
+    def __repr__(self) -> str:
+        gains = f"predictor_gain=\n{self.predictor_gain},\nfilter_gain=\n{self.filter_gain}"
+        return f"KalmanFilter(ok={self.ok},\n{gains})"
+
+
+def noise_covariances(system: StateSpace, W: Any, V: Any, Bw: Any, Dv: Any) -> tuple[Any, Any]:
+    """The covariances of `Bw w` and `Dv v`."""
+
+    def through(gain: Any, gain_name: str, covariance: Any, name: str, size: int) -> Any:
+        if gain is None:
+            return matrices.weight(covariance, name, size)
+        gain = matrices.matrix(gain, gain_name, rows=size)
+        return product(gain, matrices.weight(covariance, name, gain.shape[1]), gain.T)
+
+    return through(Bw, "Bw", W, "W", len(system.A)), through(Dv, "Dv", V, "V", len(system.C))
+
+
+@precise
+def kalman(system: Any, W: Any, V: Any, *, Bw: Any = None, Dv: Any = None) -> KalmanFilter:
+    """The filter for `x' = A x + B u + Bw w`, `y = C x + D u + Dv v`.
+
+    `w` and `v` are independent white noises with covariances W and V (intensities, in continuous
+    time). `Bw` and `Dv` are by default the identity.
+    """
+    system = as_statespace(system, "system")
+    W, V = noise_covariances(system, W, V, Bw, Dv)
+    A, C, W, V = matrices.common_precision(system.A, system.C, W, V)
+    discrete = system.dt is not None
+    try:
+        dual = riccati(A.T, C.T, W, V, None, discrete)
+    except SolveError as error:
+        if mode := unreachable_mode(np.asarray(A.T), np.asarray(C.T), discrete):
+            cause = f"(A, C) is not detectable: the mode at {mode} is not stable and not measured"
+        else:
+            cause = "W must disturb every mode on the stability boundary, and V must not be singular"
+        raise SolveError(f"There is no stable Kalman filter: {cause}.") from error
+    if not discrete:
+        return KalmanFilter(dual.K.T, dual.K.T, dual.P, dual.ok)
+    seen = product(C, dual.P)
+    return KalmanFilter(dual.K.T, solve(symmetric(product(seen, C.T)) + V, seen).T, dual.P, dual.ok)

@@ -1,0 +1,30 @@
+"""Where each name that `dcontrol` lists comes from."""
+
+# ruff: noqa: F401
+from .analysis.attraction import region_of_attraction
+from .analysis.margin_loss import margin_loss
+from .analysis.margins import margins
+from .analysis.result import Margins
+from .errors import ArchiveError, Error, InputError, MarginError, SolveError, TrainingError
+from .io.archive import load, save
+from .learning.train import train
+from .linear.kalman import kalman
+from .linear.lyapunov import dlyap, lyap
+from .linear.riccati import care, dare
+from .linear.spectra import spectral_radius, stability_loss
+from .linear.statespace import StateSpace, tf
+from .model.linearize import linearize, local_jacobians
+from .model.plant import Plant, continuous, discrete
+from .model.policy import Policy
+from .model.task import Task, uniform
+from .model.trim import trim
+from .policies import encoders
+from .policies.derivative import WithDerivative
+from .policies.latent_lqr import LatentLQR
+from .policies.lqg import lqg
+from .policies.lqr import lqr
+from .policies.mlp import MLP
+from .policies.pid import PID
+from .simulation.evaluate import evaluate
+from .simulation.program import compile
+from .simulation.simulate import simulate

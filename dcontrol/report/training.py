@@ -1,0 +1,37 @@
+"""The curves of a training run, beside its policy's response."""
+
+import os
+from typing import Any
+
+import numpy as np
+from matplotlib.figure import Figure
+
+from ..learning.run import Run
+from .figures import BLUE, finished, new_figure
+from .response import draw_response, panels
+
+
+def draw_history(figure: Any, history: dict[str, np.ndarray]) -> None:
+    curves = {"mean cost": history["cost"], "settled (%)": 100 * history["settled"]}
+    if np.isfinite(history["prediction_error"]).any():
+        curves["cost prediction error\n(1 = guessing no change)"] = history["prediction_error"]
+    axes = figure.subplots(len(curves), 1, sharex=True)
+    for panel, (label, values) in zip(axes, curves.items(), strict=True):
+        panel.plot(history["step"], values, color=BLUE, marker=".")
+        panel.set_ylabel(label)
+        seen = values[np.isfinite(values)]
+        if "settled" in label:
+            panel.set_ylim(-3, 103)
+        elif len(seen) and 0 < 20 * seen.min() < seen.max():
+            panel.set_yscale("log")
+    axes[0].set_title("Training")
+    axes[-1].set_xlabel("gradient steps")
+    figure.align_ylabels(axes)
+
+
+def plot_training(run: Run, path: str | os.PathLike | None) -> Figure:
+    figure = new_figure(11, max(5.5, 0.8 + 1.1 * panels(run.response)))
+    left, right = figure.subfigures(1, 2, width_ratios=(2, 3))
+    draw_history(left, run.history)
+    draw_response(right, run.response, run.response_goals)
+    return finished(figure, path)
