@@ -42,7 +42,7 @@ def cast(tree: T, dtype: Any) -> T:
             return leaf
         if not jnp.issubdtype(leaf.dtype, jnp.floating):
             return leaf
-        return leaf.astype(dtype) if isinstance(leaf, jax.core.Tracer) else np.asarray(leaf, dtype)
+        return leaf.astype(dtype) if isinstance(leaf, jax.core.Tracer) else np.array(leaf, dtype)
 
     return jax.tree.map(one, tree)
 
@@ -63,3 +63,36 @@ def precise(function: Callable[P, T]) -> Callable[P, T]:
             return to_numpy(function(*args, **kwargs))
 
     return wrapped
+
+
+_ARRAYS = (jax.Array, np.ndarray, np.generic)
+
+
+def jit(function: Callable[P, T]) -> Callable[P, T]:
+    """`jax.jit`, with every leaf that is no array as a static argument. Positional arguments only.
+
+    NumPy arrays go in as new views. JAX remembers the precision in which it first saw such an
+    object, and would fail when a user's float32 code and our float64 code share one.
+    """
+
+    def flat(static: tuple[Any, tuple[Any, ...]], arrays: list[Any]) -> T:
+        structure, others = static
+        leaves = [
+            array if other is None else other for array, other in zip(arrays, others, strict=True)
+        ]
+        return function(*structure.unflatten(leaves))  # pyright: ignore[reportCallIssue]
+
+    flat.__name__ = function.__name__
+    compiled = jax.jit(flat, static_argnums=0)
+
+    @functools.wraps(function)
+    def wrapped(*args: Any) -> T:
+        leaves, structure = jax.tree.flatten(args)
+        others = tuple(None if isinstance(leaf, _ARRAYS) else leaf for leaf in leaves)
+        arrays = [
+            None if other is not None else leaf.view() if type(leaf) is np.ndarray else leaf
+            for leaf, other in zip(leaves, others, strict=True)
+        ]
+        return compiled((structure, others), arrays)
+
+    return wrapped  # pyright: ignore[reportReturnType]

@@ -32,10 +32,14 @@ def prediction_ratio(task: Any, policy: Any, noise: float = 0.2, episodes: int =
 
         held = jnp.asarray(task.goal.u, jnp.float32)
         start = (drawn.x0, policy.init(plant.observe(drawn.x0, held)), held)
-        z, u, cost = jax.lax.scan(step, start, jax.random.normal(second, (task.horizon, len(low))))[1]
+        z, u, cost = jax.lax.scan(step, start, jax.random.normal(second, (task.horizon, len(low))))[
+            1
+        ]
         ahead = np.arange(task.horizon - 8)[:, None] + np.arange(8)
         predicted = jax.vmap(lambda z, u: policy.predict_cost(z, u, reference))(z[:-8], u[ahead])
-        return jnp.sum((predicted - cost[ahead]) ** 2), jnp.sum((cost[:-8, None] - cost[ahead]) ** 2)
+        return jnp.sum((predicted - cost[ahead]) ** 2), jnp.sum(
+            (cost[:-8, None] - cost[ahead]) ** 2
+        )
 
     missed, naive = jax.jit(jax.vmap(episode))(jax.random.split(jax.random.key(7), episodes))
     return float(missed.sum() / naive.sum())
@@ -52,7 +56,11 @@ def pendulum_return(policy: Any) -> float:
             environment.state = np.array([angle, rate])
             environments.append(environment)
     y = np.array([environment._get_obs() for environment in environments])
-    act, state, total = jax.jit(jax.vmap(lambda s, y: policy.step(s, y))), jax.vmap(lambda y: policy.init(y))(y), 0.0
+    act, state, total = (
+        jax.jit(jax.vmap(lambda s, y: policy.step(s, y))),
+        jax.vmap(lambda y: policy.init(y))(y),
+        0.0,
+    )
     for _ in range(200):
         state, u = act(state, y)
         results = [each.step(a) for each, a in zip(environments, np.asarray(u), strict=True)]

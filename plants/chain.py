@@ -36,5 +36,8 @@ def task(masses: int = 4) -> dc.Task:
     """Calm a chain of masses and springs with one force at its free end."""
     reach = jnp.full(2 * masses, 0.5)
     return dc.Task(
-        plant(masses), cost=cost, start=dc.uniform(-reach, reach), horizon=min(120 + 30 * masses, 480)
+        plant(masses),
+        cost=cost,
+        start=dc.uniform(-reach, reach),
+        horizon=min(120 + 30 * masses, 480),
     )

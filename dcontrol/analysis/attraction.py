@@ -4,7 +4,6 @@ import os
 from dataclasses import dataclass
 from typing import Any
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -12,6 +11,7 @@ import scipy.linalg
 from jax import Array
 
 from .. import checks
+from ..eager import jit
 from ..model.plant import Plant
 from ..model.policy import as_policy
 from ..model.signals import wrap
@@ -61,7 +61,10 @@ class Region:
     def __repr__(self) -> str:
         if not len(self.points):
             return "Region of attraction (sampled): empty, as the loop is not stable"
-        reach = ", ".join(f"{n} \N{PLUS-MINUS SIGN}{w:.3g}" for n, w in zip(self.states, self.half_widths, strict=True))
+        reach = ", ".join(
+            f"{n} \N{PLUS-MINUS SIGN}{w:.3g}"
+            for n, w in zip(self.states, self.half_widths, strict=True)
+        )
         return (
             f"Region of attraction (sampled, not proven): all {self.contains(self.points).sum()} "
             f"starts converged in an ellipsoid that reaches {reach}"
@@ -69,7 +72,7 @@ class Region:
         )
 
 
-@eqx.filter_jit
+@jit
 def _returns(plant: Plant, policy: Any, starts: Array, rest: Any, P: Array, steps: int) -> Array:
     """Which starts end far nearer the equilibrium than they have been."""
 
@@ -97,7 +100,9 @@ def _shape(loop: LinearLoop, n: int, unit: np.ndarray) -> np.ndarray:
     A, B = loop.closed.A + np.eye(len(loop.closed.A)), loop.closed.B[:, : len(unit)] * unit
     moved = np.abs(np.diag(scipy.linalg.solve_discrete_lyapunov(A, B @ B.T)))[:n]
     moved = np.where(moved > 0, moved, moved.max() or 1)
-    P = scipy.linalg.solve_discrete_lyapunov(A.T, np.diag(np.pad(1 / moved, (0, len(A) - n))))[:n, :n]
+    P = scipy.linalg.solve_discrete_lyapunov(A.T, np.diag(np.pad(1 / moved, (0, len(A) - n))))[
+        :n, :n
+    ]
     return (P + P.T) / 2 / np.mean(np.diag(P) * moved)
 
 
@@ -111,11 +116,17 @@ def region_of_attraction(
     """
     if isinstance(plant, Task):
         plant, at = plant.plant, plant.goal if at is None else at
-    found, count, n = margins(plant, policy, at=at), checks.count(samples, "samples", least=100), len(plant.states)
+    found, count, n = (
+        margins(plant, policy, at=at),
+        checks.count(samples, "samples", least=100),
+        len(plant.states),
+    )
     rest, angles = found.equilibrium, plant.signals.state_angles
     if not found.stable or rest is None or found.loop is None:
         centre = np.zeros(n) if rest is None else np.asarray(rest.x)
-        return Region(centre, np.eye(n), np.zeros((0, n)), np.zeros(0, bool), True, plant.states, angles)
+        return Region(
+            centre, np.eye(n), np.zeros((0, n)), np.zeros(0, bool), True, plant.states, angles
+        )
     centre, (low, high) = np.asarray(rest.x), plant.input_limits
     P = _shape(found.loop, n, np.where(np.isfinite(high - low), high - low, 1))
     axes = np.linalg.inv(np.linalg.cholesky(P))
@@ -128,7 +139,9 @@ def region_of_attraction(
 
     def tried(radii: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         directions = rng.normal(size=(count, n))
-        starts = centre + (directions * (radii / np.linalg.norm(directions, axis=1))[:, None]) @ axes
+        starts = (
+            centre + (directions * (radii / np.linalg.norm(directions, axis=1))[:, None]) @ axes
+        )
         with jax.enable_x64(True):
             return starts, np.asarray(_returns(stepped, policy, starts, rest, P, steps))
 
@@ -147,4 +160,12 @@ def region_of_attraction(
         inside = rng.random(count) ** (1 / (2 * n))
         radii = radius * np.where(np.arange(count) % 2, inside, rng.uniform(1, 3, count))
     points, converged = map(np.concatenate, zip(*kept[-2:], strict=True))
-    return Region(centre, P / radius**2, points, converged, bool(radius < farthest or not converged.all()), plant.states, angles)
+    return Region(
+        centre,
+        P / radius**2,
+        points,
+        converged,
+        bool(radius < farthest or not converged.all()),
+        plant.states,
+        angles,
+    )

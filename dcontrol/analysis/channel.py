@@ -93,7 +93,9 @@ def _refine(opened: Opened, kind: np.ndarray, ends: np.ndarray, values: np.ndarr
     """L's arguments and values at the sign changes between `ends`, narrowed all at once."""
     sections, rows = np.linspace(0, 1, 9), np.arange(len(kind))
     for _ in range(40):
-        wide = (ends[:, 1] > ends[:, 0] * (1 + 1e-13)) & (np.abs(values[:, 1] / values[:, 0] - 1) > 1e-5)
+        wide = (ends[:, 1] > ends[:, 0] * (1 + 1e-13)) & (
+            np.abs(values[:, 1] / values[:, 0] - 1) > 1e-5
+        )
         if not wide.any():
             break
         grid = ends[wide, :1] * (ends[wide, 1:] / ends[wide, :1]) ** sections[None]
@@ -137,7 +139,9 @@ def channel(opened: Opened, name: str, stable: bool, up_to: float = np.inf) -> C
     for i in (0, -1):
         if noise[i] < 1e-3 and abs(L[i].imag) <= 1e-6 * abs(L[i].real):  # Not on a pole.
             frequency, value = float(base.frequency(v[i])), complex(L[i].real)
-            found += [(0, frequency, value)] + [(1, frequency, value)] * (abs(abs(value) - 1) < 1e-11)
+            found += [(0, frequency, value)] + [(1, frequency, value)] * (
+                abs(abs(value) - 1) < 1e-11
+            )
     found = sorted((c for c in found if c[1] <= up_to or c[1] == np.inf), key=lambda c: c[1])
 
     gains = tuple(
@@ -156,7 +160,9 @@ def channel(opened: Opened, name: str, stable: bool, up_to: float = np.inf) -> C
     height, place = peak(opened.half, (v, np.abs((1 - L) / (1 + L)) / 2))
     phase = min((abs(p.phase_deg) for p in phases), default=math.inf)
     disk = 1 / height if height else math.inf
-    return Channel(name, (low, high), phase, delay, disk, float(base.frequency(place)), gains, phases)
+    return Channel(
+        name, (low, high), phase, delay, disk, float(base.frequency(place)), gains, phases
+    )
 
 
 def _phase(value: complex, frequency: float) -> PhaseCrossing:

@@ -79,10 +79,14 @@ def multiloop_disk(half: Response) -> float:
         level = max(level, bound * (1 + _SLACK), 1e-300)
         edges = np.unique([*half.level_frequencies(level, scale), *uncovered.ravel()])
         low, high = edges[:-1], edges[1:]
-        inside = np.any((low[:, None] >= uncovered[None, :, 0]) & (high[:, None] <= uncovered[None, :, 1]), 1)
+        inside = np.any(
+            (low[:, None] >= uncovered[None, :, 0]) & (high[:, None] <= uncovered[None, :, 1]), 1
+        )
         low, high = low[inside], high[inside]
         with np.errstate(invalid="ignore"):
-            middle = np.where(low == 0, high / 3, np.where(np.isinf(high), 3 * low, np.sqrt(low * high)))
+            middle = np.where(
+                low == 0, high / 3, np.where(np.isinf(high), 3 * low, np.sqrt(low * high))
+            )
         middle[np.isinf(middle)] = 1
         G = half(middle)
         above = _scaled(G, np.broadcast_to(scale, G.shape[:2])) > level

@@ -44,7 +44,9 @@ def _jump(system: System, rest: Rest, nudge: np.ndarray) -> tuple[np.ndarray, bo
     of_state = np.abs(up.jacobian[:size]) + np.abs(down.jacobian[:size])
     of_command = np.abs(up.command_slope) + np.abs(down.command_slope)
     command = unexplained(up.sample.command - down.sample.command, of_command, np.abs(up.sample.u))
-    return unexplained(system.moved(down.after, up.after), of_state, _unit(rest)), bool(command.any())
+    return unexplained(system.moved(down.after, up.after), of_state, _unit(rest)), bool(
+        command.any()
+    )
 
 
 def _grows(system: System, rest: Rest, direction: np.ndarray) -> bool:
@@ -73,7 +75,9 @@ def _kink(system: System, rest: Rest) -> Doubts:
         n = len(system.plant.states)
         opposing = [i < n and j[i] < 0 and not u for i, (j, u) in enumerate(jumps) if j.any() or u]
         if not (opposing and all(opposing)):
-            return Doubts(objection="the loop is discontinuous at its equilibrium (a kink with a jump)")
+            return Doubts(
+                objection="the loop is discontinuous at its equilibrium (a kink with a jump)"
+            )
         note = (
             "the equilibrium sits on a kink: a discontinuity that opposes motion, as dry friction "
             "does. The figures are for the loop without it; expect a small offset or limit cycle"
@@ -83,7 +87,9 @@ def _kink(system: System, rest: Rest) -> Doubts:
     def bend(nudge: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         up, down = (_near(system, rest, sign * nudge).jacobian for sign in (1, -1))
         centre = rest.local.jacobian
-        return np.abs(up - centre) + np.abs(down - centre), _differ(up, centre) | _differ(down, centre)
+        return np.abs(up - centre) + np.abs(down - centre), _differ(up, centre) | _differ(
+            down, centre
+        )
 
     # A smooth slope changes in proportion to the distance. At a kink, the change stays.
     wide, changed = bend(probe)
@@ -94,7 +100,9 @@ def _kink(system: System, rest: Rest) -> Doubts:
     for side in sides:
         if all(_differ(side.jacobian, other.jacobian).any() for other in distinct):
             distinct.append(side)
-    note = "the equilibrium sits on a kink. The figures are the worst of the slopes sampled around it"
+    note = (
+        "the equilibrium sits on a kink. The figures are the worst of the slopes sampled around it"
+    )
     grows = any(_grows(system, rest, s * d) for d in directions[:2] for s in (1, -1))
     objection = "at a kink in the loop, a small disturbance does not die out" if grows else None
     return Doubts(tuple(distinct), (note,), objection)
@@ -108,9 +116,13 @@ def _keeps_time(system: System, rest: Rest) -> bool:
         return point._replace(vector=point.vector + inside @ (rest.point.vector - point.vector))
 
     def same(local: Linearized) -> bool:
-        rows = np.pad(np.diag(inside) > 0, (0, len(local.jacobian) - len(inside)), constant_values=True)
+        rows = np.pad(
+            np.diag(inside) > 0, (0, len(local.jacobian) - len(inside)), constant_values=True
+        )
         slopes = (each.jacobian[np.ix_(rows, rows)] for each in (local, rest.local))
-        return not _differ(*slopes).any() and np.allclose(local.sample.u, rest.local.sample.u, 1e-6, 1e-9)
+        return not _differ(*slopes).any() and np.allclose(
+            local.sample.u, rest.local.sample.u, 1e-6, 1e-9
+        )
 
     first = held(rest.local.after)
     second = held(system.at(first).after)
@@ -131,7 +143,9 @@ def _keeps_time(system: System, rest: Rest) -> bool:
         return a + steps * (b - a) * (b > a) if counts else a
 
     for steps in 4 ** np.arange(4, 13):
-        ahead = jax.tree.map(lambda a, b, steps=int(steps): later(a, b, steps), first.rest, second.rest)
+        ahead = jax.tree.map(
+            lambda a, b, steps=int(steps): later(a, b, steps), first.rest, second.rest
+        )
         if not same(system.at(Point(first.vector + steps * drift, ahead))):
             return True
     return False
@@ -146,5 +160,7 @@ def doubts(system: System, rest: Rest, saturated: bool) -> Doubts:
         reason = "it has no finite slope at its equilibrium (a kink, such as a root or norm at 0)"
         return Doubts(objection=reason)
     if not saturated and _keeps_time(system, rest):
-        return Doubts(objection="the policy's law changes with time, so it has no fixed linearisation")
+        return Doubts(
+            objection="the policy's law changes with time, so it has no fixed linearisation"
+        )
     return _kink(system, rest)

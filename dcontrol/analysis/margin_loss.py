@@ -8,14 +8,13 @@ last word.
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jaxtyping import Float
 
-from ..eager import cast, default_float, is_eager, precise
+from ..eager import cast, default_float, is_eager, jit, precise
 from ..errors import SolveError
 from ..linear.dense import product
 from ..linear.spectra import spectral_radius
@@ -25,12 +24,14 @@ from ..model.plant import Plant
 from ..simulation import loop as closed
 from .case import derivative_gain, fast_modes
 from .disk import quick_bound
-from .linearized import Linearized, acting, as_point, linearized
+from .linearized import Linearized, acting, advance, as_point, linearized
 from .margins import resolved
 from .rest import residual
 from .result import checked
 
-_GRID = np.pi * np.concatenate([np.geomspace(1e-5, 0.1, 56, endpoint=False), np.linspace(0.1, 0.999, 32)])
+_GRID = np.pi * np.concatenate(
+    [np.geomspace(1e-5, 0.1, 56, endpoint=False), np.linspace(0.1, 0.999, 32)]
+)
 
 
 class AtInputs(NamedTuple):
@@ -43,15 +44,21 @@ class AtInputs(NamedTuple):
     @staticmethod
     def of(plant: Plant, local: Linearized) -> "AtInputs":
         size, m, J = len(local.after.vector), len(plant.inputs), local.jacobian
-        keep = acting(plant, lax.stop_gradient(local._replace(after=local.after._replace(rest=None))))
+        keep = acting(
+            plant, lax.stop_gradient(local._replace(after=local.after._replace(rest=None)))
+        )
         A = jnp.where(keep[:, None] & keep[None], J[:size, :size], 0)
-        return AtInputs(A, J[:size, size : size + m], jnp.where(keep[None], J[size : size + m, :size], 0))
+        return AtInputs(
+            A, J[:size, size : size + m], jnp.where(keep[None], J[size : size + m, :size], 0)
+        )
 
     def at(self, angle: Array) -> Array:
         """M at z = exp(j angle)."""
         eye = jnp.eye(len(self.A), dtype=self.A.dtype)
         shifted = jnp.expm1(1j * angle) * eye - (self.A - eye)
-        return product(self.C.astype(shifted.dtype), jnp.linalg.solve(shifted, self.B.astype(shifted.dtype)))
+        return product(
+            self.C.astype(shifted.dtype), jnp.linalg.solve(shifted, self.B.astype(shifted.dtype))
+        )
 
 
 def _lag(M: Array) -> Array:
@@ -128,7 +135,9 @@ def smooth_margins(loop: AtInputs, dt: float, names: Any) -> dict[str, Array]:
 
         best = grid[jnp.argmax(quick_bound(values + half))]
         around = [jnp.where(grid < best, grid, 0).max(), jnp.where(grid > best, grid, np.pi).min()]
-        place = lax.fori_loop(0, 4 if grid.dtype == np.float32 else 9, zoom, jnp.stack(around)).mean()
+        place = lax.fori_loop(
+            0, 4 if grid.dtype == np.float32 else 9, zoom, jnp.stack(around)
+        ).mean()
         found["disk"] = 1 / quick_bound(loop.at(place)[None] + half)
     return found
 
@@ -145,17 +154,33 @@ def shortfalls(loop: AtInputs, dt: float, required: Mapping[str, Any]) -> Array:
     return jnp.where(stable, jnp.concatenate([jnp.zeros(0, loop.A.dtype), *missing]), 1)
 
 
-@eqx.filter_jit
+@jit
 def _loss(plant: Plant, policy: Any, reference: Any, x: Array, u: Array, required: Any) -> Array:
     start = jax.tree.map(lax.stop_gradient, as_point(closed.begin(plant, policy, x, u)))
 
     def slopes(vector: Array) -> Linearized:
         return linearized(plant, policy, reference, start._replace(vector=vector))
 
-    first = slopes(start.vector)
-    inside = jnp.diag(acting(plant, first)).astype(x.dtype)
-    at_rest = residual(plant, policy, reference, start, inside)
-    vector, ok, J = roots.newton(roots.frozen(at_rest, start.vector), start.vector, noise=jnp.abs)
+    def attempt(state: tuple[Array, ...]) -> tuple[Array, ...]:
+        """As `find_rest` does: let the loop run for a while, and try Newton's method from there."""
+        count, _, guess, *_ = state
+        step = roots.frozen(
+            lambda v: advance(plant, policy, reference, start._replace(vector=v)), guess
+        )
+        guess = lax.fori_loop(0, 10 * count**3, lambda _, vector: step(vector), guess)
+        mask = roots.frozen(lambda vector: acting(plant, slopes(vector)), guess)
+        inside = jnp.diag(mask(guess)).astype(x.dtype)
+        at_rest = residual(plant, policy, reference, start._replace(vector=guess), inside)
+        vector, ok, J = roots.newton(roots.frozen(at_rest, guess), guess, noise=jnp.abs)
+        return count + 1, ok & jnp.all(mask(vector) <= mask(guess)), guess, vector, inside, J
+
+    blank = jnp.zeros((len(start.vector),) * 2, x.dtype)
+    _, ok, _, vector, inside, J = lax.while_loop(
+        lambda state: (state[0] < 4) & ~state[1],
+        attempt,
+        (0, jnp.array(False), start.vector, start.vector, blank, blank),
+    )
+    at_rest = residual(plant, policy, reference, start._replace(vector=vector), inside)
     local = slopes(roots.implicit(at_rest, vector, J))
     loop = AtInputs.of(plant, local)
     loss = jnp.maximum(0, spectral_radius(loop.A) - 1)
@@ -180,10 +205,14 @@ def margin_loss(
     equilibrium too. Under a transformation it is NaN where the loop has no equilibrium.
     """
     dtype = default_float()
-    required = {k: np.asarray(v, dtype) for k, v in checked(requirements).items() if v or "fast" in k}
+    required = {
+        k: np.asarray(v, dtype) for k, v in checked(requirements).items() if v or "fast" in k
+    }
     system, x, u = resolved(plant, policy, at, reference)
     loop = cast((system.policy, system.reference, jnp.asarray(x), jnp.asarray(u)), dtype)
     loss = _loss(system.plant, *loop, required)
     if is_eager() and np.isnan(loss):
-        raise SolveError("The loop has no equilibrium near the goal, so it has no margins. Pass `at`.")
+        raise SolveError(
+            "The loop has no equilibrium near the goal, so it has no margins. Pass `at`."
+        )
     return loss

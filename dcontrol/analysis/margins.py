@@ -27,7 +27,11 @@ from .result import Case, Margins
 def operating_point(plant: Plant, policy: Any, at: Any) -> tuple[Any, Any]:
     """The state and input near which to look for the equilibrium."""
     goal, u = goal_of(policy), resting_input(plant, policy)
-    own = goal is not None and len(goal.x) == len(plant.states) and goal.states in (None, plant.states)
+    own = (
+        goal is not None
+        and len(goal.x) == len(plant.states)
+        and goal.states in (None, plant.states)
+    )
     if at is None and goal is not None and not own:
         # The policy was made on another model of this plant, so only its signals carry over.
         rows = np.eye(len(plant.states + plant.inputs + plant.outputs))[-len(goal.y) :]

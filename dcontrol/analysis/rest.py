@@ -10,6 +10,7 @@ import numpy as np
 import scipy.linalg
 from jax import Array
 
+from ..eager import jit
 from ..model import roots
 from ..model.plant import Plant
 from ..model.signals import wrap
@@ -19,12 +20,12 @@ from .linearized import Linearized, Point, acting, advance, as_point, linearized
 _WARM_UP = 3
 
 
-@eqx.filter_jit
+@jit
 def first_point(plant: Plant, policy: Any, x: Array, u: Array) -> Point:
     return as_point(closed.begin(plant, policy, x, u))
 
 
-_linearized = eqx.filter_jit(linearized)
+_linearized = jit(linearized)
 
 
 def _angles(plant: Plant, size: int) -> np.ndarray:
@@ -42,9 +43,11 @@ def residual(plant: Plant, policy: Any, reference: Any, start: Point, inside: An
     return of
 
 
-@eqx.filter_jit
+@jit
 def _solve(plant: Plant, policy: Any, reference: Any, start: Point, inside: Array) -> Array:
-    return roots.newton(residual(plant, policy, reference, start, inside), start.vector, noise=jnp.abs)[0]
+    return roots.newton(
+        residual(plant, policy, reference, start, inside), start.vector, noise=jnp.abs
+    )[0]
 
 
 @dataclass(frozen=True)
@@ -80,13 +83,19 @@ def acting_basis(system: System, local: Linearized) -> np.ndarray:
     J, outside = local.jacobian[:size], np.r_[:first, size : local.jacobian.shape[1]]
     for constant in (False, True):
         drift = basis.T @ J[:, :size] @ basis - np.eye(basis.shape[1])
-        if not drift.size or not np.isfinite(J).all() or np.abs(np.linalg.eigvals(drift)).min() > 1e-9:
+        if (
+            not drift.size
+            or not np.isfinite(J).all()
+            or np.abs(np.linalg.eigvals(drift)).min() > 1e-9
+        ):
             break
         links = (basis.T @ J[:, outside]).T if constant else local.command_slope[:, :size] @ basis
         links = links / np.maximum(np.abs(links).max(1, keepdims=True), 1e-300)
         drift = np.where(np.abs(drift) > 1e-14, drift, 0)
         test = np.vstack([drift.T if constant else drift, links])
-        _, sizes, directions = scipy.linalg.svd(test / np.maximum(np.abs(test).max(1, keepdims=True), 1e-300))
+        _, sizes, directions = scipy.linalg.svd(
+            test / np.maximum(np.abs(test).max(1, keepdims=True), 1e-300)
+        )
         if (sizes <= 1e-13).any():
             basis = basis @ directions[: len(sizes)][sizes > 1e-13].T
     return np.hstack([np.eye(size)[:, :first], basis])
@@ -138,6 +147,8 @@ def find_rest(system: System, guess: Point) -> Rest | None:
         if not np.isfinite(point.vector).all():
             break
         if (found := _settle(system, point)) is not None:
-            turned = system.moved(guess, found.point)[_angles(system.plant, len(point.vector))]
-            return found if np.all(np.abs(turned) < np.pi / 2) else None
+            far = roots.FARTHEST * (1 + np.abs(guess.vector))
+            far[_angles(system.plant, len(far))] = np.pi / 2
+            if np.all(np.abs(system.moved(guess, found.point)) < far):
+                return found
     return None

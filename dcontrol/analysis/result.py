@@ -139,19 +139,33 @@ class Margins:
         wanted, found = checked(requirements), []
         if not self.stable:
             reason = self._worst.objection or f"its spectral radius is {self.spectral_radius:.6g}"
-            found.append(Shortfall("stable", f"The loop is unstable{_where(self._worst)}: {reason}", self.worst_case))
+            found.append(
+                Shortfall(
+                    "stable",
+                    f"The loop is unstable{_where(self._worst)}: {reason}",
+                    self.worst_case,
+                )
+            )
         if self.saturated:
             names = ", ".join(self.saturated)
-            message = f"The loop rests with {names} on a limit, so it is open there and has no margins"
+            message = (
+                f"The loop rests with {names} on a limit, so it is open there and has no margins"
+            )
             found.append(Shortfall("saturated", message))
         for name, measure in MEASURES.items():
             if getattr(self, name) < wanted.get(name, 0):
                 case = min(self.cases, key=measure)
                 extra = f" (gain {self.gain[0]:.3g} to {self.gain[1]:.3g})" * (name == "gain_db")
                 value = f"{getattr(self, name):.4g}{extra}{_where(case)}"
-                found.append(Shortfall(name, f"{name} is {value}, below the required {wanted[name]:g}", case.params))
+                found.append(
+                    Shortfall(
+                        name, f"{name} is {value}, below the required {wanted[name]:g}", case.params
+                    )
+                )
         if self.fast_mode_radius > wanted.get("fast_mode_radius", math.inf):
-            message = f"{self.fast_mode_radius:.4g}, above the allowed {wanted['fast_mode_radius']:g}"
+            message = (
+                f"{self.fast_mode_radius:.4g}, above the allowed {wanted['fast_mode_radius']:g}"
+            )
             found.append(Shortfall("fast_mode_radius", f"fast_mode_radius is {message}"))
         return found
 
@@ -171,7 +185,9 @@ class Margins:
         given = (gain_db, phase_deg, delay, disk, fast_mode_radius)
         if found := self.shortfalls(**dict(zip(REQUIREMENTS, given, strict=True))):
             lines = "".join(f"\n- {shortfall.message}." for shortfall in found)
-            raise MarginError(f"The loop falls short. Train with require={{...}}, or retune it.{lines}")
+            raise MarginError(
+                f"The loop falls short. Train with require={{...}}, or retune it.{lines}"
+            )
         return self
 
     def to_dict(self) -> dict[str, Any]:

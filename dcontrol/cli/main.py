@@ -96,7 +96,9 @@ def check(
     phase_deg: PhaseDeg = None,
     delay: Delay = None,
     disk: Disk = None,
-    fast_mode_radius: Annotated[float | None, typer.Option(help="Largest radius of C B K_D.")] = None,
+    fast_mode_radius: Annotated[
+        float | None, typer.Option(help="Largest radius of C B K_D.")
+    ] = None,
     plot: Annotated[Path | None, typer.Option(help="Save Bode, Nyquist and poles here.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
 ) -> None:

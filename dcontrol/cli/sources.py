@@ -60,7 +60,10 @@ def recorded(source: str, folder: Path) -> list[str]:
     if source in registered():
         return [source]
     file, name = _split(source)
-    return [f"{os.path.relpath(file.resolve(), folder.resolve())}:{name}", f"{file.resolve()}:{name}"]
+    return [
+        f"{os.path.relpath(file.resolve(), folder.resolve())}:{name}",
+        f"{file.resolve()}:{name}",
+    ]
 
 
 def recalled(places: list[str], folder: Path) -> str:

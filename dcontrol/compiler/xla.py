@@ -130,7 +130,9 @@ class Evaluator:
         labels = iter("abcdefghijklmnopqrstuvwxy")
         first = [next(labels) for _ in left.shape]
         paired = dict(zip(right_axes, left_axes, strict=True))
-        second = [first[paired[i]] if i in paired else next(labels) for i in range(len(right.shape))]
+        second = [
+            first[paired[i]] if i in paired else next(labels) for i in range(len(right.shape))
+        ]
         kept = [label for label in first + second if (label in first) != (label in second)]
         if left.level and right.level and left.size * right.size <= 2**16:
             # A product for each sample: as a sum of elementwise products it runs along the batch.

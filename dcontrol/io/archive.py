@@ -20,7 +20,7 @@ import safetensors.numpy
 
 from ..errors import ArchiveError
 from ..model.function import UserFunction
-from ..model.policy import FunctionPolicy, Goal, Policy, as_given, assembled, is_stateful
+from ..model.policy import FunctionPolicy, Goal, Policy, adopted, as_given, assembled, is_stateful
 from ..model.signals import Constants
 
 FORMAT = 1
@@ -66,13 +66,19 @@ def _describe(value: Any, place: str, arrays: dict[str, np.ndarray]) -> Any:
         return [_describe(item, f"{place}.{i}", arrays) for i, item in enumerate(value)]
     if _TYPES.get(type(value).__name__) is type(value):
         fields = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-        described = {name: _describe(item, f"{place}.{name}", arrays) for name, item in fields.items()}
+        described = {
+            name: _describe(item, f"{place}.{name}", arrays) for name, item in fields.items()
+        }
         return {"type": type(value).__name__, "fields": described}
     if isinstance(value, UserFunction) or is_stateful(value):
-        own = value.function if isinstance(value, UserFunction) else value
+        own = value.function if isinstance(value, UserFunction) else as_given(value)
         named = {k: _describe(a, place + k, arrays) for k, a in _own_arrays(own).items()}
         shape = list(value.shape) if isinstance(value, UserFunction) else None
-        return {"user": getattr(own, "__name__", type(own).__name__), "arrays": named, "shape": shape}
+        return {
+            "user": getattr(own, "__name__", type(own).__name__),
+            "arrays": named,
+            "shape": shape,
+        }
     raise ArchiveError(f"A {type(value).__name__}, at {place}, cannot be saved. Save a policy.")
 
 
@@ -89,7 +95,9 @@ def save(policy: Any, path: str | os.PathLike) -> None:
     if callable(policy) and not is_stateful(policy):
         policy = FunctionPolicy(UserFunction(policy, "policy", None))
     if not is_stateful(policy):
-        raise ArchiveError(f"`policy` is a {type(policy).__name__}. The order is save(policy, path).")
+        raise ArchiveError(
+            f"`policy` is a {type(policy).__name__}. The order is save(policy, path)."
+        )
     arrays: dict[str, np.ndarray] = {}
     manifest = json.dumps(_describe(policy, "policy", arrays))
     header = {"dcontrol": str(FORMAT), "manifest": manifest, "sha256": _digest(manifest, arrays)}
@@ -127,7 +135,7 @@ def _with_saved_arrays(node: Any, arrays: dict[str, np.ndarray], function: Any) 
         raise ArchiveError(f"`function` has the arrays {shapes[1]}, but the file has {shapes[0]}.")
     own = jax.tree.map_with_path(lambda path, a: saved.get(jax.tree_util.keystr(path), a), function)
     if node["shape"] is None:
-        return own
+        return adopted(own)
     return UserFunction(own, "function", None, tuple(node["shape"]))
 
 
@@ -148,8 +156,17 @@ def load(path: str | os.PathLike, function: Any = None) -> Policy:
             raise ValueError("its checksum does not match")
         return as_given(_build(json.loads(header["manifest"]), arrays, function))
     except OSError as error:
-        raise ArchiveError(f"Cannot read {path}: {error}. Give the path of a saved policy.") from error
-    except (safetensors.SafetensorError, ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+        raise ArchiveError(
+            f"Cannot read {path}: {error}. Give the path of a saved policy."
+        ) from error
+    except (
+        safetensors.SafetensorError,
+        ValueError,
+        LookupError,
+        TypeError,
+        AttributeError,
+        RecursionError,
+    ) as error:
         raise ArchiveError(
             f"{path} is corrupt, truncated or not a dcontrol archive ({error}). Copy or save it again."
         ) from error

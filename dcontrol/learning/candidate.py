@@ -78,7 +78,9 @@ class Snapshot:
 
     @property
     def acceptable(self) -> bool:
-        return self.inspection is None or (self.inspection.stable and self.inspection.shortfall <= 0)
+        return self.inspection is None or (
+            self.inspection.stable and self.inspection.shortfall <= 0
+        )
 
     def badness(self, final: bool = False) -> tuple[float, float]:
         """What the search minimises. A good latent model counts only in the `final` choice."""
@@ -107,7 +109,7 @@ class Candidate:
         encoder = getattr(trainable.core, "encoder", None)
         blend = getattr(encoder, "blend", None) if trainable.actions is not None else None
         if blend is not None and not blend.narrowness:
-            blend = dataclasses.replace(blend, narrowness=np.asarray(self.recipe.narrowness))
+            blend = dataclasses.replace(blend, narrowness=np.asarray(self.recipe.narrowness, float))
             trainable = trainable.with_core(encoder=dataclasses.replace(encoder, blend=blend))  # pyright: ignore[reportArgumentType]
         numbers, rest = eqx.partition(to_numpy(trainable), eqx.is_inexact_array)
         numbers = jax.tree.map(
@@ -118,7 +120,9 @@ class Candidate:
         return eqx.combine(numbers, rest)
 
     def _control_steps(self, trainable: Trainable, local: float) -> Any:
-        return control_steps(trainable, self.context.design, self.context.problem.task.plant.dt, local)
+        return control_steps(
+            trainable, self.context.design, self.context.problem.task.plant.dt, local
+        )
 
     def branch(self, recipe: Recipe, seed: Any) -> "Candidate":
         """A copy that goes on from here with another recipe."""
@@ -128,7 +132,7 @@ class Candidate:
 
     def _look(self, report: dict[str, Any]) -> Snapshot:
         context = self.context
-        draws, spread = context.typed((draw(context.problem, self._rng), self.recipe.spread))
+        draws, spread = context.typed((draw(context.problem, self._rng), float(self.recipe.spread)))
         policy, seen, self._batches = look(context.problem, self.trainable, draws, spread)
         seen = to_numpy(seen)
         typical = float(np.median(np.abs(seen.scores)))
@@ -149,16 +153,24 @@ class Candidate:
         self._history += (row,)
         inspection = context.inspector and context.inspector(policy)
         shares = float(seen.settled), float(seen.near)
-        return Snapshot(self.trainable, float(scores.mean()), *shares, prediction, inspection, self._history)
+        return Snapshot(
+            self.trainable, float(scores.mean()), *shares, prediction, inspection, self._history
+        )
 
     def _demands(self) -> Demands | None:
-        inspector, inspection, design = self.context.inspector, self.now.inspection, self.context.design
+        inspector, inspection, design = (
+            self.context.inspector,
+            self.now.inspection,
+            self.context.design,
+        )
         if inspector is None or inspection is None:
             return None
         decay = min(1 / self.context.problem.task.horizon, -math.log(design.radius + 1e-9) / 2)
         # Aim a little past each requirement, and press harder for as long as one is missed.
         margins = {name: 1.06 * value for name, value in inspector.required.items() if value}
-        fast = margins.pop("fast_mode_radius", None) and 0.95 * inspector.required["fast_mode_radius"]
+        fast = (
+            margins.pop("fast_mode_radius", None) and 0.95 * inspector.required["fast_mode_radius"]
+        )
         self._margin_weight *= 1.3 if inspection.shortfall > 0 else 0.95
         self._margin_weight = min(max(self._margin_weight, 0.3), 100.0)
         return Demands(inspection.resting, decay, margins, self._margin_weight, fast)  # pyright: ignore[reportArgumentType]
@@ -171,16 +183,29 @@ class Candidate:
         rates = Pair(share * recipe.rate, share * 1e-2 * eagerness)
         discount = max(0.5, 1 - recipe.forgetting / context.problem.task.horizon)
         short = inspection is not None and (inspection.shortfall > 0 or not inspection.stable)
-        sizes = Pair(self._control_steps(self.trainable, 1.0 if short else 0.3), self._prediction_steps)
-        settings = (sizes, rates, self._batches, Shaping(self._cost, discount, recipe.settling))  # pyright: ignore[reportArgumentType]
+        sizes = Pair(
+            self._control_steps(self.trainable, 1.0 if short else 0.3), self._prediction_steps
+        )
+        settings = (
+            sizes,
+            rates,
+            self._batches,
+            Shaping(self._cost, discount, float(recipe.settling)),
+        )  # pyright: ignore[reportArgumentType]
         seed = np.asarray(self._rng.integers(2**31), np.uint32)
         trainable, self._optimizer, report = descend(
-            context.problem, self.trainable, self._optimizer, *context.typed((*settings, self._demands())), seed
+            context.problem,
+            self.trainable,
+            self._optimizer,
+            *context.typed((*settings, self._demands())),
+            seed,
         )
         self.trainable, report = context.typed(to_numpy(trainable)), to_numpy(report)
         self.diverged += int(report["diverged"])
         if len(self._history) == 1 and report["naive"]:
             # The first stretch barely moves the model, so its error is also the start's.
-            self.best = dataclasses.replace(self.best, prediction=report["missed"] / report["naive"])
+            self.best = dataclasses.replace(
+                self.best, prediction=report["missed"] / report["naive"]
+            )
         self.now = self._look(report)
         self.best = min(self.best, self.now, key=lambda snapshot: snapshot.badness(final=True))

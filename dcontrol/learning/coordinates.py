@@ -17,7 +17,7 @@ from jax import Array
 from ..eager import cast
 from ..linear.riccati import improved_gain
 from ..linear.spectra import spectral_radius
-from ..model.policy import Scales, changed, filled, step_sizes
+from ..model.policy import Scales, changed, filled
 from ..policies.derivative import rewrapped, unwrapped
 from ..policies.encoders import ObserverEncoder
 from ..policies.latent_lqr import LatentLQR, with_actions
@@ -94,14 +94,16 @@ def control_steps(now: Trainable, design: LocalDesign, dt: float, local: float) 
     `local` scales the steps of what decides a latent LQR's linearisation at the goal.
     """
     scales = Scales(design.model.u_scale, design.model.y_scale, dt / design.pace)
-    sizes = changed(now, policy=step_sizes(now.policy, scales))
+    sizes = changed(now, policy=now.policy.step_sizes(scales))
     if now.actions is None:
         return sizes
     own = now.core.encoder
     encoder = filled(own, 1.0)
     if hasattr(own, "blend"):
         narrowness = 0.3 * np.abs(own.blend.narrowness)
-        blend = dataclasses.replace(encoder.blend, gauge=0 * encoder.blend.gauge, narrowness=narrowness)
+        blend = dataclasses.replace(
+            encoder.blend, gauge=0 * encoder.blend.gauge, narrowness=narrowness
+        )
         encoder = dataclasses.replace(encoder, blend=blend)
     # Without memory, the action is all that a rollout sees of the readout.
     readout = filled(own.readout, 0.0)
@@ -110,7 +112,9 @@ def control_steps(now: Trainable, design: LocalDesign, dt: float, local: float) 
         readout = (local * design.pace * 0.3 * plant_rows * _relative(own.readout[0]), *readout[1:])
     encoder = dataclasses.replace(encoder, readout=readout)
     actions = (local * _relative(now.actions[0]), *filled(now.actions[1:], 1.0))
-    return changed(sizes.with_core(encoder=encoder, model=filled(now.core.model, 0.0)), actions=actions)
+    return changed(
+        sizes.with_core(encoder=encoder, model=filled(now.core.model, 0.0)), actions=actions
+    )
 
 
 def prediction_steps(now: Trainable, design: LocalDesign) -> Any:

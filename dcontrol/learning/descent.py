@@ -9,6 +9,7 @@ import numpy as np
 import optax
 from jax import Array, lax
 
+from ..eager import jit
 from .coordinates import Trainable
 from .look import BATCH, STRETCH, Batches
 from .objective import Shaping, losses
@@ -48,7 +49,7 @@ def _moved(numbers: Any, gradient: Any, state: Any, sizes: Any, rate: Array) -> 
     return jax.tree.map(lambda a, d, s: a - rate * s * d, numbers, direction, sizes), state
 
 
-@eqx.filter_jit
+@jit
 def descend(
     problem: Problem,
     trainable: Trainable,
@@ -95,7 +96,9 @@ def descend(
             solvable = jax.tree.map(lambda a, b: jnp.where(solved, a, b), model, solvable)
             gradient = jax.tree.map(lambda g: jnp.where(solved, g, 0), gradient)
             numbers = numbers.with_core(model=solvable)
-            numbers, predict = _moved(numbers, gradient, predict, sizes.prediction, rates.prediction)
+            numbers, predict = _moved(
+                numbers, gradient, predict, sizes.prediction, rates.prediction
+            )
             numbers = numbers.contained()
         gradient, (unstable, lost) = jax.grad(controlling, has_aux=True)(numbers, *row)
         gradient = jax.tree.map(lambda g: g / BATCH, gradient)

@@ -34,7 +34,10 @@ class Inspector:
     def __init__(self, task: Task, required: dict[str, float], scale: np.ndarray) -> None:
         self._task, self.required, self._scale = task, required, scale
         reference = None if task.references is None else task.goal.y
-        nominal = {name: np.clip(task.plant.params[name], *jax.tree.leaves(ends)) for name, ends in task.vary.items()}
+        nominal = {
+            name: np.clip(task.plant.params[name], *jax.tree.leaves(ends))
+            for name, ends in task.vary.items()
+        }
         self._cases = [self._with_goal(Episode(task.goal.x, nominal, reference))]
         if drawing.goal_moves(task):
             corners = drawing.corners(task)
@@ -49,13 +52,17 @@ class Inspector:
         if reason := why_not_held(self._task.plant, goal):
             wanted = {} if episode.reference is None else {"reference": episode.reference}
             place = ", ".join(f"{k} = {v}" for k, v in (episode.params | wanted).items())
-            raise InputError(f"`vary` or `references` moves the goal out of reach at {place}: {reason}.")
+            raise InputError(
+                f"`vary` or `references` moves the goal out of reach at {place}: {reason}."
+            )
         return episode, goal
 
     def watch(self, worst: dict[str, Any]) -> None:
         """From now on, also check this `Margins.worst_case`."""
         params = {name: worst[name] for name in self._task.vary}
-        self._cases.append(self._with_goal(Episode(self._task.goal.x, params, worst.get("reference"))))
+        self._cases.append(
+            self._with_goal(Episode(self._task.goal.x, params, worst.get("reference")))
+        )
 
     def __call__(self, policy: Any) -> Inspection:
         stable, shortfall, rows = True, 0.0, []
@@ -74,7 +81,9 @@ class Inspector:
                 stable &= case.stable
                 for name, wanted in self.required.items():
                     if name in MEASURES:
-                        shortfall = max(shortfall, 1 - MEASURES[name](case) / wanted if wanted else 0)
+                        shortfall = max(
+                            shortfall, 1 - MEASURES[name](case) / wanted if wanted else 0
+                        )
                     else:
                         shortfall = max(shortfall, min(1, fast_mode_radius(system, rest) - wanted))
             # The count of rows stays fixed, so that watching one more case compiles nothing.

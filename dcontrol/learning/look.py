@@ -2,11 +2,11 @@
 
 from typing import Any, NamedTuple
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax import Array
 
+from ..eager import jit
 from ..model.task import Episode
 from ..simulation.evaluate import settled
 from ..simulation.program import stage_cost
@@ -45,8 +45,10 @@ class Look(NamedTuple):
     """The share that settled as far as noise and the horizon allow any controller to."""
 
 
-@eqx.filter_jit
-def look(problem: Problem, trainable: Trainable, draws: Any, spread: Array) -> tuple[Any, Look, Batches]:
+@jit
+def look(
+    problem: Problem, trainable: Trainable, draws: Any, spread: Array
+) -> tuple[Any, Look, Batches]:
     """The policy, how it does, and data from more episodes with noise on the inputs."""
     task, dtype, steps = problem.task, problem.x_scale.dtype, problem.task.horizon
     policy, latent = trainable.assemble(), trainable.actions is not None
@@ -75,8 +77,12 @@ def look(problem: Problem, trainable: Trainable, draws: Any, spread: Array) -> t
     x = jnp.concatenate([episodes.x0[:, None], x], 1)
     judged, shaken = slice(_JUDGED), slice(_JUDGED, None)
     ok = result.ok[judged]
-    shares = (settled(task, x[judged], targets.x[judged], ok, s).mean() for s in (0.0, problem.slack))
-    verdict = Look(jnp.where(alive, cost, 0)[judged].sum(1).mean(), result.total[judged], ok, *shares)
+    shares = (
+        settled(task, x[judged], targets.x[judged], ok, s).mean() for s in (0.0, problem.slack)
+    )
+    verdict = Look(
+        jnp.where(alive, cost, 0)[judged].sum(1).mean(), result.total[judged], ok, *shares
+    )
 
     x, u, cost, alive, more, reference = take((x, u, cost, alive, more, episodes.reference), shaken)
     windows = None
@@ -115,12 +121,21 @@ def _starts(problem: Problem, draws: Any, rows: Array, visited: Array, spread: A
     rows = jnp.where(usable, rows, draws["fresh"])
     episodes, targets = take((problem.episodes, problem.targets), rows)
     away = draws["share"] * error(episodes.x0, targets) + spread * draws["jitter"]
-    x0 = jnp.where((kind == 2)[..., None], targets.x + away * problem.x_scale[None, None], episodes.x0)
+    x0 = jnp.where(
+        (kind == 2)[..., None], targets.x + away * problem.x_scale[None, None], episodes.x0
+    )
     return episodes._replace(x0=jnp.where(usable[..., None], visited, x0)), targets
 
 
 def _windows(
-    draws: Array, held: Array, state: Any, y: Array, u: Array, cost: Array, alive: Array, reference: Any
+    draws: Array,
+    held: Array,
+    state: Any,
+    y: Array,
+    u: Array,
+    cost: Array,
+    alive: Array,
+    reference: Any,
 ) -> Windows:
     count, length = cost.shape[0], cost.shape[1] - prediction.STEPS
     whole = alive[:, prediction.STEPS :]

@@ -10,7 +10,6 @@ from ..model.task import Episode
 from ..simulation.rollout import noise, rollout
 from .problem import Problem, Target
 
-
 _LARGEST_COTANGENT = 5.0
 
 
@@ -55,9 +54,12 @@ def losses(
 ) -> tuple[Array, Array]:
     """The loss of each episode, in units of the typical cost; and which did not diverge."""
     task, dtype = problem.task, episodes.x0.dtype
+
     def score(now: Any) -> Array:
         away = jnp.sum(problem.error(now.before.plant.x, now.extra) ** 2)
-        return problem.score(now) + shaping.settling * shaping.cost / task.horizon * jnp.log(1 + away / 0.1**2)
+        return problem.score(now) + shaping.settling * shaping.cost / task.horizon * jnp.log(
+            1 + away / 0.1**2
+        )
 
     # Near the goal the true cotangent is 2 P x, so it is measured by P.
     weights = problem.x_scale**2 / (1 + jnp.diag(problem.to_go) / shaping.cost)

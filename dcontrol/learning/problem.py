@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ..eager import cast, to_numpy
+from ..eager import cast, jit, to_numpy
 from ..model.curvature import slope
 from ..model.signals import wrap
 from ..model.task import Episode, Task
@@ -72,7 +72,7 @@ class Problem(eqx.Module):
         return jnp.all(away < np.where(self.task.plant.signals.state_angles, np.inf, 300))
 
 
-@eqx.filter_jit
+@jit
 def _targets(task: Task, episodes: Episode, goals: Any, steps: Array) -> Target:
     def one(episode: Episode, goal: Any) -> Target:
         plant, n = task.plant_for(episode), len(goal.x)
@@ -104,7 +104,7 @@ def problem_for(task: Task, design: LocalDesign, seed: int, stabilize: bool) -> 
     return Problem(task, episodes, targets, scale[:n], scale[n:], to_go, slack, bool(tilted))  # pyright: ignore[reportArgumentType]
 
 
-@eqx.filter_jit
+@jit
 def _next_states(task: Task, x: Array, u: Array) -> tuple[Array, Array]:
     def one(x: Array) -> tuple[Array, Array]:
         return task.plant.f(x, u), task.stage_cost(x, u, task.plant.measure(x, u), None)

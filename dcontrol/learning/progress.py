@@ -14,7 +14,9 @@ from .search import Report
 def showing(enabled: bool) -> Iterator[Report]:
     console = Console(stderr=True, quiet=not enabled)
     columns = (TextColumn("{task.description}"), BarColumn(20), TimeElapsedColumn())
-    with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bar:
+    with Progress(
+        *columns, console=console, transient=True, disable=not console.is_terminal
+    ) as bar:
         line = bar.add_task("Compiling", total=1)
 
         def report(phase: str, done: float, best: Snapshot) -> None:

@@ -67,7 +67,9 @@ def task_source(folder: Path) -> list[str]:
     try:
         source = json.loads((folder / METRICS).read_text(encoding="utf-8"))["task"]
     except (OSError, ValueError, LookupError, TypeError) as error:
-        raise InputError(f"Cannot read the task from {folder / METRICS} ({error}). Pass --task.") from error
+        raise InputError(
+            f"Cannot read the task from {folder / METRICS} ({error}). Pass --task."
+        ) from error
     if not (isinstance(source, list) and source and all(isinstance(s, str) for s in source)):
         raise InputError(f"{folder} does not record where its task came from. Pass --task.")
     return source
@@ -81,5 +83,7 @@ def unused_folder(folder: str | os.PathLike) -> Path:
         raise InputError(f"A run cannot be written to {folder}: {nearest} is no writable folder.")
     for name in (POLICY, METRICS, PLOT):
         if (folder / name).exists():
-            raise InputError(f"{folder / name} exists already. Choose another folder, or remove it.")
+            raise InputError(
+                f"{folder / name} exists already. Choose another folder, or remove it."
+            )
     return folder

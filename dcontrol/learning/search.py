@@ -73,7 +73,9 @@ class Search:
         for _ in range(_EXTENSIONS):
             if self._complete(self.best) and self._settles(self.best, begun):
                 break
-            leader = self.extend(leader, self.best.near > 0.3 and not self._settles(self.best, begun))
+            leader = self.extend(
+                leader, self.best.near > 0.3 and not self._settles(self.best, begun)
+            )
         return self.best
 
     def extend(self, leader: Candidate, pull: bool) -> Candidate:
@@ -117,7 +119,9 @@ class Search:
         self._all += branches
         return self._race(name, branches, 14, cooling=True)[0]
 
-    def _race(self, name: str, field: list[Candidate], length: int, cooling: bool = False) -> list[Candidate]:
+    def _race(
+        self, name: str, field: list[Candidate], length: int, cooling: bool = False
+    ) -> list[Candidate]:
         """Advance the candidates side by side, and rank them."""
         length = max(2, round(length * self._effort))
         for done, share in enumerate(np.geomspace(1, 0.03 if cooling else 1, length)):
@@ -135,4 +139,9 @@ def _less_biased(recipe: Recipe) -> Recipe:
     """Nearer to the gradient of the user's own cost, now that a way to the goal is known."""
     if not recipe.forgetting:
         return recipe._replace(rate=2 * recipe.rate)
-    return recipe._replace(forgetting=recipe.forgetting / 3, settling=recipe.settling / 2, rate=recipe.rate / 2, spread=0.0)
+    return recipe._replace(
+        forgetting=recipe.forgetting / 3,
+        settling=recipe.settling / 2,
+        rate=recipe.rate / 2,
+        spread=0.0,
+    )

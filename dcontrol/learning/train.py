@@ -75,7 +75,9 @@ def train(
             raise InputError(design.obstacle)
     start = as_policy(LatentLQR(task, seed=seed) if policy is None else policy, task.plant)
     if not any(map(eqx.is_inexact_array, jax.tree.leaves(start))):
-        raise InputError("`policy` has no arrays to train. Make it an Equinox module that holds them.")
+        raise InputError(
+            "`policy` has no arrays to train. Make it an Equinox module that holds them."
+        )
     gain = derivative_gain(start)
     if stabilize and fast_mode_penalty and gain is not None:
         required.setdefault("fast_mode_radius", _FAST_MODE_RADIUS)
@@ -98,7 +100,12 @@ def train(
 
 
 def _searched(
-    task: Task, search: Search, start: Trainable, inspector: Inspector | None, required: Any, seed: int
+    task: Task,
+    search: Search,
+    start: Trainable,
+    inspector: Inspector | None,
+    required: Any,
+    seed: int,
 ) -> Run:
     best = search.run(start)
     run = _concluded(task, best, search, seed)
@@ -115,7 +122,10 @@ def _searched(
 
 def _concluded(task: Task, best: Snapshot, search: Search, seed: int) -> Run:
     policy = as_given(best.trainable.finished())
-    jobs = [lambda: judge(task, policy, 1000, 2**31 + seed), lambda: margins(task, policy) if task.goal.ok else None]
+    jobs = [
+        lambda: judge(task, policy, 1000, 2**31 + seed),
+        lambda: margins(task, policy) if task.goal.ok else None,
+    ]
     (evaluation, *response), found = cores.each(lambda job: job(), jobs)
     history = {name: np.array([row[name] for row in best.history]) for name in best.history[0]}
     return Run(policy, history, evaluation, found, *response, search.diverged, seed)

@@ -187,7 +187,9 @@ def between(points: np.ndarray) -> np.ndarray:
 _SECTIONS = np.linspace(0, 1, 17)
 
 
-def climb(size: Callable[[np.ndarray], np.ndarray], v: np.ndarray, sizes: Any) -> tuple[float, float]:
+def climb(
+    size: Callable[[np.ndarray], np.ndarray], v: np.ndarray, sizes: Any
+) -> tuple[float, float]:
     """The height and place of the peak next to the best of the sorted samples."""
     for _ in range(12):
         i = int(np.argmax(sizes))
@@ -220,7 +222,9 @@ def largest_gain(values: Any) -> Any:
     return module(values).linalg.svd(values, compute_uv=False)[:, 0]
 
 
-def peak(response: Response, start: tuple[np.ndarray, np.ndarray] | None = None) -> tuple[float, float]:
+def peak(
+    response: Response, start: tuple[np.ndarray, np.ndarray] | None = None
+) -> tuple[float, float]:
     """The largest gain over all frequencies, and its v. `start` is samples (v, gain), if known."""
 
     def size(v: np.ndarray) -> np.ndarray:

@@ -62,7 +62,9 @@ def kalman(system: Any, W: Any, V: Any, *, Bw: Any = None, Dv: Any = None) -> Ka
         if mode := unreachable_mode(np.asarray(A.T), np.asarray(C.T), discrete):
             cause = f"(A, C) is not detectable: the mode at {mode} is not stable and not measured"
         else:
-            cause = "W must disturb every mode on the stability boundary, and V must not be singular"
+            cause = (
+                "W must disturb every mode on the stability boundary, and V must not be singular"
+            )
         raise SolveError(f"There is no stable Kalman filter: {cause}.") from error
     if not discrete:
         return KalmanFilter(dual.K.T, dual.K.T, dual.P, dual.ok)

@@ -96,7 +96,9 @@ _solution = Tiered(functools.partial(_implicit, _for_any_matrix))
 
 def _solve(A: Any, Q: Any, discrete: bool) -> Any:
     A = matrices.square(A, "A")
-    X = _solution(*matrices.common_precision(A, matrices.matrix(Q, "Q", *A.shape)), discrete=discrete)
+    X = _solution(
+        *matrices.common_precision(A, matrices.matrix(Q, "Q", *A.shape)), discrete=discrete
+    )
     if is_eager() and not np.isfinite(X).all():
         relation = "multiply to 1" if discrete else "sum to 0"
         raise SolveError(

@@ -63,5 +63,7 @@ def _traced(A: Array, B: Array, C: Array, D: Array, dt: float | None) -> Array:
     w = jnp.where(endless, 0, found[1])
     slope, bend = jax.value_and_grad(jax.grad(gain))(w)
     curved = lax.stop_gradient(bend) < 0
-    shift = (slope - lax.stop_gradient(slope)) / lax.stop_gradient(jnp.where(curved, bend, -jnp.inf))
+    shift = (slope - lax.stop_gradient(slope)) / lax.stop_gradient(
+        jnp.where(curved, bend, -jnp.inf)
+    )
     return jnp.where(jnp.isfinite(found[0]), gain(w - shift), found[0])

@@ -104,7 +104,9 @@ def balanced_truncation(controller: Matrices, reach: Any, sight: Any, order: int
     return Matrices(to @ controller.A @ back, to @ controller.B, controller.C @ back, controller.D)
 
 
-def _by_closed_loop(problem: Problem, controller: Matrices, order: int, damping: float = 0.0) -> Matrices:
+def _by_closed_loop(
+    problem: Problem, controller: Matrices, order: int, damping: float = 0.0
+) -> Matrices:
     k = len(controller.A)
     _, X, P = _Loop(problem, k).gramians(_packed(controller), damping)
     return balanced_truncation(controller, X[-k:, -k:], P[-k:, -k:], order)
@@ -126,7 +128,9 @@ def _starts(problem: Problem, full: Matrices, riccati: Any, order: int) -> Itera
     yield stepwise
 
 
-def _descent(problem: Problem, start: Matrices, damping: float, steps: int) -> tuple[Matrices, float]:
+def _descent(
+    problem: Problem, start: Matrices, damping: float, steps: int
+) -> tuple[Matrices, float]:
     """BFGS in balanced coordinates. Also returns the relative size of the gradient that is left."""
     order = len(start.A)
     loop = _Loop(problem, order)
@@ -152,8 +156,12 @@ def _descent(problem: Problem, start: Matrices, damping: float, steps: int) -> t
 
     method = "BFGS" if unit.size < 300 else "L-BFGS-B"
     options = {"maxiter": steps, "gtol": 1e-9}
-    result = scipy.optimize.minimize(objective, np.zeros(unit.size), jac=True, method=method, options=options)
-    return _unpacked(problem, first + unit * result.x.reshape(unit.shape)), float(np.abs(result.jac).max())
+    result = scipy.optimize.minimize(
+        objective, np.zeros(unit.size), jac=True, method=method, options=options
+    )
+    return _unpacked(problem, first + unit * result.x.reshape(unit.shape)), float(
+        np.abs(result.jac).max()
+    )
 
 
 def _optimum(problem: Problem, controller: Matrices, steps: int) -> Matrices | None:

@@ -16,8 +16,8 @@ from . import matrices
 from .dense import batch_last, module, product, symmetric
 from .diagnosis import why_no_solution
 from .lyapunov import stable_solution
-from .tiered import Tiered
 from .stabilizing import Equation, gain, stabilizing_solution, stage_weight
+from .tiered import Tiered
 
 
 class RiccatiSolution(eqx.Module):

@@ -12,36 +12,40 @@ from . import matrices
 from .dense import product
 
 
-def _log_growth(M: Array) -> Array:
-    """log(|M^N|) / N for a huge N, by repeated squaring: Gelfand's formula."""
-    precision = jnp.finfo(M.dtype)
+def _dominant(M: Array) -> Array:
+    finite = jnp.isfinite(M).all()
+    poles = jnp.linalg.eigvals(jnp.where(finite, M, 0))
+    return jnp.where(finite, poles[jnp.argmax(jnp.abs(poles))], jnp.nan)
 
-    def square(carry: tuple[Array, Array], weight: Array) -> tuple[tuple[Array, Array], None]:
-        power, total = carry
-        squared = product(power, power)
-        size = jnp.sum(squared**2)
-        # The powers of a Jordan block tend to a nilpotent matrix. Stop before they underflow.
-        going = size > precision.tiny**0.25
-        size = jnp.where(going, size, 1)
-        power = jnp.where(going, squared * lax.rsqrt(size), power)
-        return (power, total + weight * jnp.log(size)), None
 
-    size = jnp.sum(M**2)
-    size = jnp.where(size == 0, 1, size)
-    weights = 0.5 ** jnp.arange(2, 2 + precision.nmant * 2 // 3, dtype=M.dtype)
-    return lax.scan(square, (M * lax.rsqrt(size), jnp.log(size) / 2), weights)[0][1]
+def _slope(M: Array) -> Array:
+    """The radius's gradient, from the projector P onto the dominant eigenvalue: d pole = tr(P dM).
+
+    P is a power of the resolvent just outside that eigenvalue. Unlike eigenvectors, it stays
+    finite where the eigenvalue is repeated, and shares the derivative among the copies.
+    """
+    pole, eps = _dominant(lax.stop_gradient(M)), jnp.finfo(M.dtype).eps
+    eye = jnp.eye(len(M), dtype=pole.dtype)
+    unit = M / jnp.where(pole == 0, 1, pole)
+    resolvent = jnp.linalg.inv((1 + eps**0.45) * eye - unit) * eps**0.45
+    resolvent = jnp.where(jnp.abs(resolvent).max() < 1 / eps, resolvent, eye)
+    power = product(resolvent, resolvent)
+    projector = power / jnp.trace(power)
+    # `turn` is 1, but tells second derivatives how the eigenvalue's angle changes.
+    turn = jnp.sum(projector.T * unit) + (pole == 0)
+    direction = jnp.conj(jnp.sign(pole) * turn) / jnp.abs(turn)
+    return (direction * projector.T).real
 
 
 @jax.custom_jvp
 def _radius(M: Array) -> Array:
-    finite = jnp.isfinite(M).all()
-    return jnp.where(finite, jnp.abs(jnp.linalg.eigvals(jnp.where(finite, M, 0))).max(), jnp.nan)
+    return jnp.abs(_dominant(M))
 
 
 @_radius.defjvp
 def _radius_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
     radius = _radius(*primals)
-    return radius, radius * jnp.sum(jax.grad(_log_growth)(*primals) * tangents[0])
+    return radius, jnp.sum(_slope(*primals) * tangents[0])
 
 
 _compiled = jax.jit(_radius)
@@ -51,8 +55,8 @@ _compiled = jax.jit(_radius)
 def spectral_radius(M: Any) -> Float[Array, ""]:
     """The largest magnitude of an eigenvalue of M.
 
-    Where the radius has no derivative, at a tie or a Jordan block, the result is the finite
-    derivative of the upper bound `|M^N|^(1/N)` for a large N.
+    Where the radius has no derivative, at a tie or a Jordan block, the result is finite: that
+    of one of the tied eigenvalues, or of the mean of repeated ones, steep along a Jordan chain.
     """
     return _compiled(matrices.square(M, "M"))
 

@@ -14,7 +14,18 @@ import numpy as np
 from jax import Array
 
 from . import doubling, wide
-from .dense import diagonal, identity, iterate, largest, module, product, repeat, solve, symmetric, transpose
+from .dense import (
+    diagonal,
+    identity,
+    iterate,
+    largest,
+    module,
+    product,
+    repeat,
+    solve,
+    symmetric,
+    transpose,
+)
 
 _MOST_PASSES = 5
 

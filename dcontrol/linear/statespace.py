@@ -65,7 +65,9 @@ class StateSpace(eqx.Module):
 
     @property
     def poles(self) -> Complex[Array, " n"]:
-        return module(self.A).linalg.eigvals(self.A).astype(np.result_type(self.A.dtype, np.complex64))
+        return (
+            module(self.A).linalg.eigvals(self.A).astype(np.result_type(self.A.dtype, np.complex64))
+        )
 
     def frequency_response(self, frequencies: Any) -> Complex[Array, "*k p m"]:
         """The complex gain at each frequency in rad/s, the delay included."""
@@ -109,7 +111,9 @@ class StateSpace(eqx.Module):
         fresh = hold_integral(self.A, dt - late) @ self.B
         A = xp.vstack([xp.hstack([A, B - fresh]), xp.zeros((m, n + m), A.dtype)])
         B, C = xp.vstack([fresh, xp.eye(m, dtype=A.dtype)]), xp.hstack([self.C, self.D])
-        return StateSpace(A, B, C, dt=dt, delay=whole * dt, inputs=self.inputs, outputs=self.outputs)
+        return StateSpace(
+            A, B, C, dt=dt, delay=whole * dt, inputs=self.inputs, outputs=self.outputs
+        )
 
     def absorb_delay(self, *, sections: int | None = None) -> "StateSpace":
         """The system with its delay as states, which come after its own.
@@ -123,7 +127,9 @@ class StateSpace(eqx.Module):
             count = checks.samples(self.delay, self.dt)
             line = StateSpace(np.eye(count, k=-1), np.eye(count, 1), np.eye(count)[-1], dt=self.dt)
         elif sections is None:
-            raise InputError("A delay in continuous time has no finite model. Use `sample(dt)` first.")
+            raise InputError(
+                "A delay in continuous time has no finite model. Use `sample(dt)` first."
+            )
         else:
             line = math.prod([_all_pass(self.delay / sections)] * sections)
         eye = np.eye(self.B.shape[1])
@@ -155,9 +161,15 @@ class StateSpace(eqx.Module):
         """`other` as a system in this time domain. A number is that times the identity."""
         if not (isinstance(other, StateSpace) or hasattr(other, "isctime")):
             gain = checks.real(other, "other")
-            gain = gain * np.eye(size, dtype=gain.dtype) if gain.ndim == 0 else matrices.matrix(gain, "other")
+            gain = (
+                gain * np.eye(size, dtype=gain.dtype)
+                if gain.ndim == 0
+                else matrices.matrix(gain, "other")
+            )
             p, m = gain.shape
-            return StateSpace(np.zeros((0, 0)), np.zeros((0, m)), np.zeros((p, 0)), gain, dt=self.dt)
+            return StateSpace(
+                np.zeros((0, 0)), np.zeros((0, m)), np.zeros((p, 0)), gain, dt=self.dt
+            )
         other = as_statespace(other, "other")
         if (self.dt is None) != (other.dt is None) or not math.isclose(self.dt or 0, other.dt or 0):
             raise InputError(
@@ -187,7 +199,9 @@ class StateSpace(eqx.Module):
     def __add__(self, other: Any) -> "StateSpace":
         first, other = self, self._fitting(other, self.B.shape[1])
         if other.D.shape != self.D.shape:
-            raise InputError(f"Systems of shapes {self.D.shape} and {other.D.shape} cannot be added.")
+            raise InputError(
+                f"Systems of shapes {self.D.shape} and {other.D.shape} cannot be added."
+            )
         if other.delay != self.delay:
             first, other = self.absorb_delay(), other.absorb_delay()
         A, B, C, D, a, b, c, d = matrices.common_precision(*_parts(first), *_parts(other))

@@ -3,11 +3,11 @@
 import itertools
 from typing import Any
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from ..eager import jit
 from ..errors import InputError
 from .task import Episode, Task
 from .trim import Equilibrium, equilibrium
@@ -15,7 +15,7 @@ from .trim import Equilibrium, equilibrium
 _MOST_CORNERS = 64
 
 
-@eqx.filter_jit
+@jit
 def draw(task: Task, key: Any, count: int, dtype: Any) -> Episode:
     """`count` random episodes."""
     return jax.vmap(lambda key: task.draw(key, dtype))(jax.random.split(key, count))
@@ -26,7 +26,7 @@ def goal_moves(task: Task) -> bool:
     return bool(np.any(high > low))
 
 
-@eqx.filter_jit
+@jit
 def goals(task: Task, episodes: Episode) -> Equilibrium:
     """The goal of each episode, which its parameters and its reference move."""
     dtype, count = episodes.x0.dtype, len(episodes.x0)
@@ -47,6 +47,7 @@ def goals(task: Task, episodes: Episode) -> Equilibrium:
 
 def spans(task: Task) -> tuple[np.ndarray, np.ndarray, Any]:
     """The ends of all that varies, as vectors, and the map from such a vector to an episode."""
+
     def end(name: str) -> Episode:
         reference = None if task.references is None else getattr(task.references, name)
         params = {key: getattr(value, name) for key, value in task.vary.items()}

@@ -1,5 +1,6 @@
-"""Users' functions: checked once, and held so that JAX's transformations pass through them."""
+"""Users' code: checked once, and held so that JAX's transformations pass through it."""
 
+import functools
 import hashlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -9,66 +10,10 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import Literal, jaxprs_in_params
+from jax.extend.core import Jaxpr, Literal, jaxprs_in_params
 
 from ..eager import is_eager
 from ..errors import Error, InputError
-
-
-@dataclass(frozen=True)
-class _Code:
-    """All of a function but its arrays. Compiled programs are cached by this."""
-
-    structure: Any
-    leaves: tuple[Any, ...]
-    fingerprint: Any
-
-
-class UserFunction(eqx.Module):
-    """A function or Equinox module that returns an array of a known shape."""
-
-    arrays: list[Any]
-    code: _Code = eqx.field(static=True)
-    shape: tuple[int, ...] = eqx.field(static=True)
-
-    def __init__(
-        self, function: Any, name: str, examples: Sequence[Any] | None, shape: Any = None
-    ) -> None:
-        """`name` is the argument to blame. With `shape` None, any vector is accepted.
-
-        Without `examples` of its arguments, the function goes unchecked until it is called.
-        """
-        if not callable(function):
-            raise InputError(f"`{name}` must be a function, not {function!r}.")
-        leaves, structure = jax.tree.flatten(function)
-        self.arrays = [leaf if eqx.is_array(leaf) else None for leaf in leaves]
-        others = tuple(None if eqx.is_array(leaf) else _Hashable(leaf) for leaf in leaves)
-        plain = all(array is None for array in self.arrays)
-        if examples is None:
-            self.shape, self.code = shape or (-1,), _Code(structure, others, object() if plain else None)
-            return
-        closed = trace(lambda *args: jnp.asarray(function(*args)), name, examples)
-        self.shape = _checked_shape(closed.out_avals[0], shape, name)
-        self.code = _Code(structure, others, _fingerprint(closed) if plain else None)
-
-    @property
-    def function(self) -> Any:
-        """What the user passed, with the arrays that this holds now."""
-        pairs = zip(self.arrays, self.code.leaves, strict=True)
-        return self.code.structure.unflatten([a if b is None else b.value for a, b in pairs])
-
-    def __call__(self, *args: Any, dtype: Any) -> jax.Array:
-        return jnp.asarray(self.function(*args)).astype(dtype).reshape(self.shape)
-
-
-def _checked_shape(result: Any, shape: tuple[int, ...] | None, name: str) -> tuple[int, ...]:
-    shape = (max(result.size, 1),) if shape is None else shape
-    if result.shape != shape and not (result.shape in ((), (1,)) and shape in ((), (1,))):
-        wanted = f"a vector of shape {shape}" if shape else "one number"
-        raise InputError(f"`{name}` must return {wanted}, but returns shape {result.shape}.")
-    if jnp.issubdtype(result.dtype, jnp.complexfloating):
-        raise InputError(f"`{name}` must return real numbers, but returns complex ones.")
-    return shape
 
 
 @dataclass(frozen=True)
@@ -82,7 +27,7 @@ class _Hashable:
             hash(self.value)
         except TypeError:
             return id(self.value)
-        return self.value
+        return type(self.value), self.value
 
     def __hash__(self) -> int:
         return hash(self._key())
@@ -91,7 +36,123 @@ class _Hashable:
         return isinstance(other, _Hashable) and self._key() == other._key()
 
 
-def _fingerprint(closed: Any) -> Any:
+@dataclass(frozen=True)
+class Code:
+    """All of a pytree but its arrays. Compiled programs are cached by this."""
+
+    structure: Any
+    leaves: tuple[_Hashable | None, ...]
+    fingerprint: Any
+
+    def with_arrays(self, arrays: Sequence[Any]) -> Any:
+        pairs = zip(arrays, self.leaves, strict=True)
+        return self.structure.unflatten([a if b is None else b.value for a, b in pairs])
+
+
+def split(tree: Any, fingerprint: Any = None) -> tuple[list[Any], Code]:
+    leaves, structure = jax.tree.flatten(tree)
+    others = tuple(None if eqx.is_array(leaf) else _Hashable(leaf) for leaf in leaves)
+    return [a if eqx.is_array(a) else None for a in leaves], Code(structure, others, fingerprint)
+
+
+def call(code: Code, arrays: list[Any], method: str, *args: Any, **keywords: Any) -> Any:
+    """A method of the user's object, which is traced once for each kind of argument."""
+    given, arguments = split((args, keywords))
+    flat, structure = jax.tree.flatten((arrays, given))
+    kinds = tuple(
+        (np.shape(a), jax.dtypes.canonicalize_dtype(a.dtype, allow_extended_dtype=True))
+        for a in flat
+    )
+    wide = jax.config.read("jax_enable_x64")
+    flat = [a.view() if type(a) is np.ndarray else a for a in flat]
+    return _traced(code, method, arguments, structure, kinds, wide)(*flat)
+
+
+@functools.lru_cache(maxsize=512)
+def _traced(code: Code, method: str, arguments: Code, structure: Any, kinds: Any, _: bool) -> Any:
+    def flat_call(*flat: Any) -> Any:
+        arrays, given = structure.unflatten(flat)
+        args, keywords = arguments.with_arrays(given)
+        return getattr(code.with_arrays(arrays), method)(*args, **keywords)
+
+    shapes = (jax.ShapeDtypeStruct(*kind) for kind in kinds)
+    closed, results = jax.make_jaxpr(flat_call, return_shape=True)(*shapes)
+    jaxpr, captured = _detached(closed)
+    compiled = jax.jit(lambda *flat: jax.core.eval_jaxpr(jaxpr, [], *flat))
+    return lambda *flat: jax.tree.structure(results).unflatten(compiled(*captured, *flat))
+
+
+def _detached(closed: Any) -> tuple[Any, list[Any]]:
+    """The jaxpr, taking copies of what it captured as its first arguments.
+
+    JAX remembers the precision in which it first saw a NumPy array for as long as any jaxpr holds
+    that array, and then fails in the other precision. We trace in both, so we must hold none.
+    """
+
+    def copy(value: Any, aval: Any) -> Any:
+        return value if isinstance(value, jax.Array) else np.array(value, aval.dtype)
+
+    def own(atom: Any) -> Any:
+        holds_array = isinstance(atom, Literal) and isinstance(atom.val, np.ndarray)
+        return Literal(np.array(atom.val, atom.aval.dtype)[()], atom.aval) if holds_array else atom
+
+    jaxpr = closed.jaxpr
+    captured = [copy(c, var.aval) for c, var in zip(closed.consts, jaxpr.constvars, strict=True)]
+    equations = [e.replace(invars=[own(atom) for atom in e.invars]) for e in jaxpr.eqns]
+    inputs, outputs = [*jaxpr.constvars, *jaxpr.invars], [own(atom) for atom in jaxpr.outvars]
+    return Jaxpr(
+        [], inputs, outputs, equations, jaxpr.effects, jaxpr.debug_info.with_unknown_names()
+    ), captured
+
+
+class UserFunction(eqx.Module):
+    """A function or Equinox module that returns an array of a known shape."""
+
+    arrays: list[Any]
+    code: Code = eqx.field(static=True)
+    shape: tuple[int, ...] = eqx.field(static=True)
+
+    def __init__(
+        self, function: Any, name: str, examples: Sequence[Any] | None, shape: Any = None
+    ) -> None:
+        """`name` is the argument to blame. With `shape` None, any vector is accepted.
+
+        Without `examples` of its arguments, the function goes unchecked until it is called.
+        """
+        if not callable(function):
+            raise InputError(f"`{name}` must be a function, not {function!r}.")
+        if examples is None:
+            self.shape, mark = shape or (-1,), object()
+        else:
+            closed = trace(lambda *args: jnp.asarray(function(*args)), name, examples)
+            self.shape, mark = checked_shape(closed.out_avals[0], shape, name), fingerprint(closed)
+        self.arrays, self.code = split(function, None if has_arrays(function) else mark)
+
+    @property
+    def function(self) -> Any:
+        """What the user passed, with the arrays that this holds now."""
+        return self.code.with_arrays(self.arrays)
+
+    def __call__(self, *args: Any, dtype: Any) -> jax.Array:
+        result = call(self.code, self.arrays, "__call__", *args)
+        return jnp.asarray(result).astype(dtype).reshape(self.shape)
+
+
+def has_arrays(tree: Any) -> bool:
+    return any(map(eqx.is_array, jax.tree.leaves(tree)))
+
+
+def checked_shape(result: Any, shape: tuple[int, ...] | None, name: str) -> tuple[int, ...]:
+    shape = (max(result.size, 1),) if shape is None else shape
+    if result.shape != shape and not (result.shape in ((), (1,)) and shape in ((), (1,))):
+        wanted = f"a vector of shape {shape}" if shape else "one number"
+        raise InputError(f"`{name}` must return {wanted}, but returns shape {result.shape}.")
+    if jnp.issubdtype(result.dtype, jnp.complexfloating):
+        raise InputError(f"`{name}` must return real numbers, but returns complex ones.")
+    return shape
+
+
+def fingerprint(closed: Any) -> Any:
     """Changes when a global or a captured array has, so that stale compiled code is not reused."""
     digest = hashlib.sha256()
     values, pending = list(closed.consts), [closed.jaxpr]

@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -11,7 +10,7 @@ import scipy.linalg
 from jax import Array
 
 from .. import checks
-from ..eager import is_eager
+from ..eager import is_eager, jit
 from ..errors import InputError
 from . import trim
 from .curvature import curvature
@@ -107,7 +106,7 @@ def _followed(problem: Problem, references: dict[str, tuple[Any, Any]]) -> np.nd
     return np.isin(np.arange(len(given)), keep)
 
 
-@eqx.filter_jit
+@jit
 def _local(problem: Problem, goal: trim.Equilibrium, steps: Array) -> tuple[Array, ...]:
     plant, n, m = problem.plant, len(goal.x), len(goal.u)
     point = jnp.concatenate([goal.x, goal.u])

@@ -11,7 +11,7 @@ from jax.flatten_util import ravel_pytree
 from jaxtyping import Float
 
 from .. import checks
-from ..eager import is_eager, precise
+from ..eager import is_eager, jit, precise
 from ..errors import InputError, SolveError
 from ..linear.statespace import StateSpace
 from . import roots, sampled
@@ -30,7 +30,7 @@ def exact_at_equilibria(plant: Plant) -> Plant:
     return plant.with_integrator(Integrator(Exponential(), 1))
 
 
-@eqx.filter_jit
+@jit
 def _sampled(plant: Plant, x: Array, u: Array) -> tuple[Array, ...]:
     state, unravel = ravel_pytree(sampled.at_rest(plant, x, u))
 
@@ -41,7 +41,7 @@ def _sampled(plant: Plant, x: Array, u: Array) -> tuple[Array, ...]:
     return *jax.jacfwd(advance, (0, 1))(state, u), C, jnp.zeros((len(C), len(u)), C.dtype)
 
 
-@eqx.filter_jit
+@jit
 def _continuous(plant: Plant, x: Array, u: Array) -> tuple[tuple[Array, ...], Array]:
     """(A, B, C, D) of dx/dt, and whether the point is an equilibrium."""
     A, B = jax.jacfwd(plant.drift, (0, 1))(x, u)
@@ -82,7 +82,7 @@ class LocalJacobians(eqx.Module):
     C: Float[Array, "*points p n"]
 
 
-@eqx.filter_jit
+@jit
 def _local(plant: Plant, x: Array, u: Array) -> LocalJacobians:
     def one(x: Array, u: Array) -> tuple[Array, Array]:
         return jax.jacfwd(plant.drift, 1)(x, u), jax.jacfwd(plant.measure)(x, u)

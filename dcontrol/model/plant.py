@@ -15,7 +15,7 @@ from jaxtyping import Float
 
 from .. import checks
 from ..compiler.lower import reaches
-from ..eager import cast, is_concrete, is_eager, precise
+from ..eager import cast, is_concrete, is_eager, jit, precise
 from ..errors import InputError
 from . import signals as sig
 from .function import UserFunction, trace
@@ -55,7 +55,7 @@ class Plant(eqx.Module):
 
     @property
     def input_limits(self) -> tuple[np.ndarray, np.ndarray]:
-        return self.signals.low, self.signals.high
+        return self.signals.low.copy(), self.signals.high.copy()
 
     @precise
     def step(self, x: Any, u: Any) -> Float[Array, " n"]:
@@ -136,12 +136,12 @@ class Plant(eqx.Module):
         )
 
 
-@eqx.filter_jit
+@jit
 def _step(plant: Plant, x: Array, u: Array) -> Array:
     return plant.advance(x, plant.limit(u))
 
 
-@eqx.filter_jit
+@jit
 def _observe(plant: Plant, x: Array, u: Array) -> Array:
     return plant.measure(x, plant.limit(u))
 

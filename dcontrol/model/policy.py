@@ -16,7 +16,7 @@ from jaxtyping import Float
 
 from ..eager import is_eager
 from ..errors import InputError
-from .function import UserFunction, trace
+from .function import Code, UserFunction, call, checked_shape, fingerprint, has_arrays, split, trace
 from .plant import Plant
 from .signals import Constants
 
@@ -50,7 +50,7 @@ class Policy(eqx.Module):
         really sent for the last sample; None means the policy's own.
         """
 
-    def replace(self, *, dt: float) -> "Policy":
+    def replace(self, *, dt: float) -> Any:
         """The same policy for another sample time, where that makes sense."""
         if sample_time(self) is None or math.isclose(dt, self.dt):  # pyright: ignore[reportAttributeAccessIssue]
             return self
@@ -76,10 +76,6 @@ def filled(tree: Any, value: float) -> Any:
     """`value` in place of each number of the tree, and None for its other leaves."""
     numbers = eqx.filter(tree, eqx.is_inexact_array)
     return jax.tree.map(lambda array: np.full(np.shape(array), value), numbers)
-
-
-def step_sizes(policy: Any, scales: Scales) -> Any:
-    return policy.step_sizes(scales) if isinstance(policy, Policy) else filled(policy, 1.0)
 
 
 def assembled(cls: type[M], fields: dict[str, Any]) -> M:
@@ -121,22 +117,64 @@ class FunctionPolicy(Policy):
         return state, self.law(y, dtype=jnp.result_type(y, 1.0))
 
     def step_sizes(self, scales: Scales) -> Any:
-        """Nothing is known of a user's numbers but their own size, and that zero gains must move."""
-        numbers = eqx.filter(self, eqx.is_inexact_array)
-        gain = min(1.0, float(np.median(scales.u) / np.median(scales.y)))
-        return jax.tree.map(lambda a: np.full(a.shape, np.sqrt(np.mean(np.square(a))) + gain), numbers)
+        return _sized_by_value(self, scales)
 
 
 def is_stateful(policy: Any) -> bool:
     return hasattr(policy, "init") and hasattr(policy, "step")
 
 
-def act(policy: Any, state: Any, y: Any, reference: Any, applied: Any) -> tuple[Any, Any]:
-    """`policy.step`. A user's own need not take `applied`, nor a `reference` that is not in use."""
-    extras = {} if reference is None else {"reference": reference}
-    if applied is not None and "applied" in inspect.signature(policy.step).parameters:
-        extras["applied"] = applied
-    return policy.step(state, y, **extras)
+class UserPolicy(Policy):
+    """A user's own object with `init` and `step`. It need not take keywords that it has no use for."""
+
+    arrays: list[Any]
+    code: Code = eqx.field(static=True)
+
+    @property
+    def own(self) -> Any:
+        return self.code.with_arrays(self.arrays)
+
+    def __getattr__(self, name: str) -> Any:
+        if name in ("dt", "goal", "limits", "angles", "derivative_gain"):
+            return getattr(self.own, name)
+        raise AttributeError(name)
+
+    def init(self, y: Any) -> Any:
+        return call(self.code, self.arrays, "init", jnp.asarray(y))
+
+    def step(self, state: Any, y: Any, reference: Any = None, applied: Any = None) -> Any:
+        extras = {} if reference is None else {"reference": reference}
+        if applied is not None and "applied" in inspect.signature(self.own.step).parameters:
+            extras["applied"] = applied
+        return call(self.code, self.arrays, "step", state, jnp.asarray(y), **extras)
+
+    def replace(self, *, dt: float) -> Any:
+        return (
+            adopted(self.own.replace(dt=dt))
+            if hasattr(self.own, "replace")
+            else super().replace(dt=dt)
+        )
+
+    def step_sizes(self, scales: Scales) -> Any:
+        return _sized_by_value(self, scales)
+
+
+def _sized_by_value(policy: Any, scales: Scales) -> Any:
+    """Nothing is known of a user's numbers but their own size, and that zero gains must move."""
+    gain = min(1.0, float(np.median(scales.u) / np.median(scales.y)))
+    numbers = eqx.filter(policy, eqx.is_inexact_array)
+    return jax.tree.map(lambda a: np.full(a.shape, np.sqrt(np.mean(np.square(a))) + gain), numbers)
+
+
+def is_built_in(policy: Any) -> bool:
+    return type(policy).__module__.startswith("dcontrol.")
+
+
+def adopted(policy: Any, mark: Any = None) -> Any:
+    """A policy with `init` and `step`, as one of ours. `mark` tells its versions apart."""
+    if is_built_in(policy):
+        return policy
+    return UserPolicy(*split(policy, None if has_arrays(policy) else mark or object()))
 
 
 def check_sample_time(policy: Any, wanted: float, whose: str) -> None:
@@ -160,8 +198,23 @@ def as_policy(policy: Any, plant: Plant) -> Any:
         return FunctionPolicy(UserFunction(policy, "policy", [y], (m,)))
     check_sample_time(policy, plant.dt, "the plant")
     policy = prepared(policy) if is_eager() else policy
-    _check_shapes(policy, len(y), m)
+    if is_built_in(policy) and (key := (_outline(policy), len(y), m)) in _FITTING:
+        return policy
+    closed = trace(lambda y: jnp.asarray(policy.step(policy.init(y), y)[1]), "policy", [y])
+    checked_shape(closed.out_avals[0], (m,), "policy")
+    if not is_built_in(policy):
+        return adopted(policy, fingerprint(closed))
+    _FITTING.add(key)  # pyright: ignore[reportPossiblyUnboundVariable]
     return policy
+
+
+_FITTING: set[Any] = set()
+"""The outlines of the built-in policies that have been checked, with the sizes they fit."""
+
+
+def _outline(policy: Any) -> Any:
+    leaves, structure = jax.tree.flatten(policy)
+    return structure, tuple(map(np.shape, leaves))
 
 
 class Derived(eqx.Module):
@@ -181,26 +234,8 @@ def prepared(policy: Any) -> Any:
     return jax.tree.map(lambda a: a.solved() if is_derived(a) else a, policy, is_leaf=is_derived)
 
 
-_FITS: set[Any] = set()
-
-
-def _check_shapes(policy: Any, outputs: int, inputs: int) -> None:
-    leaves, structure = jax.tree.flatten(policy)
-    key = (structure, tuple(np.shape(a) if eqx.is_array(a) else id(a) for a in leaves), outputs)
-    if (key, inputs) in _FITS:
-        return
-    closed = trace(
-        lambda y: jnp.asarray(policy.step(policy.init(y), y)[1]), "policy", [np.zeros(outputs)]
-    )
-    if closed.out_avals[0].size != inputs:
-        raise InputError(
-            f"`policy` gives inputs of shape {closed.out_avals[0].shape}, "
-            f"but the plant takes {inputs}."
-        )
-    if all(map(eqx.is_array, leaves)):
-        _FITS.add((key, inputs))
-
-
 def as_given(policy: Any) -> Any:
     """The inverse of `as_policy`."""
+    if isinstance(policy, UserPolicy):
+        return policy.own
     return policy.law.function if isinstance(policy, FunctionPolicy) else policy

@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array, lax
 
 _MOST_STEPS = 80
+FARTHEST = 1e7
 
 
 def pseudoinverse(J: Array, scale: Any = None) -> Array:
@@ -24,13 +25,15 @@ def pseudoinverse(J: Array, scale: Any = None) -> Array:
         return lax.rsqrt(jnp.where(total > 0, total, 1))
 
     def sweep(_: int, state: tuple[Array, Array]) -> tuple[Array, Array]:
-        scaled = size * state[0][:, None] * state[1]
+        scaled = size * state[0][:, None] * state[1][None]
         rows = state[0] * inverse_root(scaled.max(1))
         return rows, state[1] * inverse_root(scaled.max(0)) if scale is None else state[1]
 
     rows, columns = lax.fori_loop(0, 10, sweep, (jnp.ones_like(J[:, 0]), columns))
-    scaled = jnp.nan_to_num(J * rows[:, None] * columns, posinf=0, neginf=0)
-    return columns[:, None] * jnp.linalg.pinv(scaled, rtol=jnp.finfo(J.dtype).eps ** 0.8) * rows
+    scaled = jnp.nan_to_num(J * rows[:, None] * columns[None], posinf=0, neginf=0)
+    return (
+        columns[:, None] * jnp.linalg.pinv(scaled, rtol=jnp.finfo(J.dtype).eps ** 0.8) * rows[None]
+    )
 
 
 def is_root(residual: Any, J: Any, point: Any, noise: Any = 0.0) -> Any:
@@ -64,7 +67,9 @@ def newton(
         unit = jnp.where(unit > 0, unit, 1)
         shorter = jnp.sum((inverse @ value / unit) ** 2) < jnp.sum((direction / unit) ** 2)
         finite = jnp.isfinite(value).all() & jnp.isfinite(J).all()
-        found = finite & is_root(value, J, trial, noise(trial)).all()
+        # Far enough out, any drift is lost in rounding.
+        rounding = jnp.minimum(noise(trial), FARTHEST * (1 + noise(guess)))
+        found = finite & is_root(value, J, trial, rounding).all()
         accept = found | (finite & (shorter | (count == 0)))
         new = pseudoinverse(J, scale)
         stuck = ~accept & ((length < 1e-4) | (count == 0))
@@ -89,7 +94,9 @@ def newton(
 def frozen(function: Callable[[Array], Array], example: Array) -> Callable[[Array], Array]:
     """`function`, with no derivative through anything that it closes over."""
     closed = jax.make_jaxpr(lambda point: function(point))(example)
-    captured = [lax.stop_gradient(c) if isinstance(c, jax.core.Tracer) else c for c in closed.consts]
+    captured = [
+        lax.stop_gradient(c) if isinstance(c, jax.core.Tracer) else c for c in closed.consts
+    ]
     return lambda point: jax.core.eval_jaxpr(closed.jaxpr, captured, point)[0]
 
 

@@ -52,13 +52,14 @@ class Rosenbrock:
     order: int = 3
 
     def change(self, field: Field, x: Array, h: Any) -> Array:
-        inverse = _inverse(np.eye(len(x), dtype=x.dtype) * (2 / h) - _jacobian(field, x))
+        inverse, sign = _inverse(np.eye(len(x), dtype=x.dtype) * (2 / h) - _jacobian(field, x))
         slope = field(x)
         k1 = inverse @ slope
         k2 = inverse @ (slope + 4 / h * k1)
         k3 = inverse @ (field(x + 2 * k1) + (k1 - k2) / h)
         k4 = inverse @ (field(x + 2 * k1 + k3) + (k1 - k2 - 8 / 3 * k3) / h)
-        return 2 * k1 + k3 + k4
+        # A mode that grows faster than the step would be damped, hiding an escape to infinity.
+        return (2 * k1 + k3 + k4) * jnp.where(sign > 0, 1, jnp.nan).astype(x.dtype)
 
 
 _UNROLLED = 6
@@ -71,20 +72,23 @@ def _jacobian(field: Field, x: Array) -> Array:
     return jnp.stack([linear(column) for column in np.eye(len(x), dtype=x.dtype)], axis=1)
 
 
-def _inverse(matrix: Array) -> Array:
-    """For few states, Gauss-Jordan row by row, which the compiler turns into scalars.
+def _inverse(matrix: Array) -> tuple[Array, Any]:
+    """The inverse, and the determinant's sign.
 
+    For few states, Gauss-Jordan row by row, which the compiler turns into scalars.
     It needs no pivoting: the diagonal dominates as h shrinks, and the error check sets h.
     """
     size = len(matrix)
     if size > _UNROLLED:
-        return jnp.linalg.inv(matrix)
+        return jnp.linalg.inv(matrix), jnp.linalg.slogdet(lax.stop_gradient(matrix))[0]
     eye = np.eye(size, dtype=matrix.dtype)
     rows = [jnp.concatenate([row, unit]) for row, unit in zip(matrix, eye, strict=True)]
+    sign = 1
     for k in range(size):
+        sign = sign * jnp.sign(rows[k][k])
         pivot = rows[k] * (1 / rows[k][k])
         rows = [pivot if i == k else row - row[k] * pivot for i, row in enumerate(rows)]
-    return jnp.stack([row[size:] for row in rows])
+    return jnp.stack([row[size:] for row in rows]), sign
 
 
 @dataclass(frozen=True)
@@ -110,6 +114,7 @@ class Stepped:
 
     def change(self, field: Field, x: Array, h: Any) -> Array:
         import diffrax
+        import optimistix
 
         solver, y = self.solver, x
         term: Any = diffrax.ODETerm(lambda t, y, _: field(y))
@@ -123,8 +128,8 @@ class Stepped:
         elif isinstance(getattr(solver, "tableau", None), diffrax.MultiButcherTableau):
             term = diffrax.MultiTerm(diffrax.ODETerm(lambda t, y, _: jnp.zeros_like(y)), term)
         if isinstance(solver, diffrax.AbstractImplicitSolver):
-            tolerance = float(jnp.finfo(x.dtype).eps) ** 0.7
-            finder = diffrax.VeryChord(rtol=tolerance, atol=tolerance)
+            tolerance = float(jnp.finfo(x.dtype).eps) ** 0.5  # The last step squares the error.
+            finder = optimistix.Newton(rtol=tolerance, atol=tolerance)
             solver = dataclasses.replace(solver, root_finder=finder)
         start, end = jnp.zeros((), x.dtype), jnp.asarray(h, x.dtype)
         state = solver.init(term, start, end, y, None)

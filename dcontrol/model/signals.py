@@ -1,6 +1,7 @@
 """The names, limits and timing of a plant's signals, and angles that wrap."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -24,7 +25,7 @@ def wrap(difference: Any, is_angle: np.ndarray) -> Any:
 
 def clip(u: Any, low: Any, high: Any) -> Any:
     """`u` within its limits. On a limit, the derivative is that of the side that is inside."""
-    low, high = np.asarray(low, u.dtype), np.asarray(high, u.dtype)
+    low, high = np.array(low, u.dtype), np.array(high, u.dtype)
     if np.isfinite(low).any():
         u = jnp.where(u < low, low, u)
     return jnp.where(u > high, high, u) if np.isfinite(high).any() else u
@@ -69,16 +70,21 @@ class Constants:
                 value.flags.writeable = False
                 object.__setattr__(self, field.name, value)
 
+    @functools.cached_property
+    def _hash(self) -> int:
+        return hash(self._key)
+
+    @functools.cached_property
     def _key(self) -> tuple[Any, ...]:
         values = (getattr(self, field.name) for field in dataclasses.fields(self))
         return tuple((v.shape, v.tobytes()) if isinstance(v, np.ndarray) else v for v in values)
 
     def __eq__(self, other: object) -> bool:
         same_type = isinstance(other, Constants) and type(other) is type(self)
-        return self is other or (same_type and self._key() == other._key())
+        return self is other or (same_type and self._key == other._key)
 
     def __hash__(self) -> int:
-        return hash(self._key())
+        return self._hash
 
 
 @dataclass(frozen=True, eq=False)

@@ -11,7 +11,7 @@ from jax import Array
 from jaxtyping import Float, PRNGKeyArray
 
 from .. import checks
-from ..eager import cast, is_eager, precise
+from ..eager import cast, is_eager, jit, precise
 from ..errors import InputError
 from . import goals
 from .function import UserFunction
@@ -172,7 +172,7 @@ def _start(start: Any, states: int) -> UserFunction:
     return UserFunction(start, "start", [np.zeros(2, np.uint32)], (states,))
 
 
-@eqx.filter_jit
+@jit
 def _draw_starts(start: UserFunction) -> Array:
     return jax.vmap(lambda key: start(key, dtype=float))(jax.random.split(jax.random.key(0), 256))
 
@@ -184,7 +184,7 @@ def _sample_starts(start: UserFunction) -> np.ndarray:
     return starts
 
 
-@eqx.filter_jit
+@jit
 def _first_values(task: Task, starts: Array, u: Array) -> tuple[Array, ...]:
     def one(x: Array) -> tuple[Array, ...]:
         y = task.plant.measure(x, u)

@@ -11,7 +11,7 @@ from jax import Array, lax
 from jaxtyping import Bool, Float
 
 from .. import checks
-from ..eager import is_eager, precise
+from ..eager import is_eager, jit, precise
 from ..errors import InputError, SolveError
 from . import roots
 from .plant import Plant
@@ -73,10 +73,10 @@ def within_limits(plant: Plant, u: Any) -> Any:
     return ((u + slack >= low) & (u - slack <= high)).all(-1)
 
 
-@eqx.filter_jit
+@jit
 def _first_that_works(plant: Plant, guesses: Array, rows: Any, targets: Any, scale: Any) -> Any:
     found = jax.vmap(lambda guess: equilibrium(plant, guess, rows, targets, scale))(guesses)
-    best = jnp.argmax(found.ok * (1 + within_limits(plant, found.u)))
+    best = jnp.argmax(found.ok * (1 + jax.vmap(lambda u: within_limits(plant, u))(found.u)))
     return jax.tree.map(lambda a: a[best], found)
 
 
@@ -96,7 +96,7 @@ def search(plant: Plant, x: Any, u: Any, rows: Any, targets: Any, scale: Any = N
     pairs = [(x, inputs[0] if u is None else u), *((a, b) for a in states for b in inputs)]
     guesses = xp.stack([xp.concatenate(pair) for pair in pairs])
     direct = rows[:, : guesses.shape[1]]
-    guesses = guesses * (1 - direct.sum(0)) + targets @ direct
+    guesses = guesses * (1 - direct.sum(0))[None] + (targets @ direct)[None]
     found = _first_that_works(plant, guesses, rows, targets, scale)
     point = xp.concatenate([found.x, found.u]) * (1 - direct.sum(0)) + targets @ direct
     return Equilibrium(point[:n], point[n:], found.y, found.ok, plant.signals)  # pyright: ignore[reportArgumentType]

@@ -9,12 +9,12 @@ from jax import Array
 from .. import checks
 from ..eager import cast
 from ..errors import InputError
+from ..io.archive import stored
 from ..model import policy as policies
 from ..model.function import UserFunction
 from ..model.policy import FunctionPolicy, Goal, Policy, Scales, changed
 from ..model.signals import clip
 from .pid import Settings, as_signal, gain_matrix, times
-from ..io.archive import stored
 
 
 class DerivativeState(NamedTuple):
@@ -51,7 +51,7 @@ class WithDerivative(Policy):
             if gain.shape != shape and (gain.ndim or (shape[0] != shape[1] and gain != 0)):
                 raise InputError(f"`gain` must have shape {shape}, but has shape {gain.shape}.")
             gain = gain if gain.ndim else gain * np.eye(*shape)
-        self.policy, self.gain = policy, gain
+        self.policy, self.gain = policies.adopted(policy), gain
         limits = getattr(policy, "limits", None) if limits is None else limits
         angles = getattr(policy, "angles", ()) if angles is None else angles
         self.settings = Settings.of(gain.shape, limits, angles)
@@ -62,7 +62,7 @@ class WithDerivative(Policy):
 
     @property
     def limits(self) -> tuple[np.ndarray, np.ndarray]:
-        return self.settings.low, self.settings.high
+        return self.settings.low.copy(), self.settings.high.copy()
 
     @property
     def angles(self) -> np.ndarray:
@@ -79,14 +79,16 @@ class WithDerivative(Policy):
     def init(self, y: Any) -> DerivativeState:
         y, goal = as_signal(y), self.goal
         u = 0 * times(cast(self.gain, y.dtype), y)
-        return DerivativeState(self.policy.init(y), y, u if goal is None else u + cast(goal.u, y.dtype))
+        return DerivativeState(
+            self.policy.init(y), y, u if goal is None else u + cast(goal.u, y.dtype)
+        )
 
     def step(
         self, state: DerivativeState, y: Any, reference: Any = None, applied: Any = None
     ) -> tuple[DerivativeState, Array]:
         y = as_signal(y)
         applied = state.u if applied is None else applied
-        inner, u = policies.act(self.policy, state.inner, y, reference, applied)
+        inner, u = self.policy.step(state.inner, y, reference, applied)
         branch = times(cast(self.gain, y.dtype), self.settings.difference(y, state.y)) / self.dt
         u = clip(as_signal(u) - branch, *self.limits)
         return DerivativeState(inner, y, u), u
@@ -96,13 +98,12 @@ class WithDerivative(Policy):
 
     def replace(self, *, dt: float) -> "WithDerivative":
         """The same gain and policy, for another sample time."""
-        dt, inner = checks.number(dt, "dt"), self.policy
-        return changed(self, dt=dt, policy=inner.replace(dt=dt) if hasattr(inner, "replace") else inner)
+        return changed(self, dt=checks.number(dt, "dt"), policy=self.policy.replace(dt=dt))
 
     def step_sizes(self, scales: Scales) -> "WithDerivative":
         typical = 0.3 * scales.seconds * scales.u[:, None] / scales.y[None]
         gain = np.abs(self.gain) + (typical if self.gain.ndim else np.median(typical))
-        return changed(self, policy=policies.step_sizes(self.policy, scales), gain=gain)
+        return changed(self, policy=self.policy.step_sizes(scales), gain=gain)
 
     def __repr__(self) -> str:
         return f"WithDerivative({self.policy}, gain={self.gain}, dt={self.dt:g})"

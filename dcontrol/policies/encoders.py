@@ -16,11 +16,11 @@ import scipy.linalg
 from jax import Array
 
 from .. import checks
+from ..io.archive import stored
 from ..model.function import UserFunction
 from .frame import Frame, Seen
 from .local_design import LocalDesign, equilibria, filter_noise
 from .network import Trunk
-from ..io.archive import stored
 
 __all__ = ["Observer", "Static", "Window"]
 
@@ -198,7 +198,9 @@ class Window:
         model, past = setting.design.model, self.length - 1
         (p, _), m = model.C.shape, model.B.shape[1]
         estimate = np.linalg.pinv(model.C, 1e-6) if not past else _window_estimate(setting, past)
-        return WindowEncoder(*setting.parts(estimate, past * (p + m)), tuple(setting.rates.tolist()), past)  # pyright: ignore[reportArgumentType]
+        return WindowEncoder(
+            *setting.parts(estimate, past * (p + m)), tuple(setting.rates.tolist()), past
+        )  # pyright: ignore[reportArgumentType]
 
 
 def _window_estimate(setting: Setting, past: int) -> np.ndarray:

@@ -9,11 +9,11 @@ import numpy as np
 from jax import Array
 
 from ..errors import InputError
+from ..io.archive import stored
 from ..model.policy import Goal, Policy
 from ..model.signals import Constants, Signals, clip, wrap
 from ..model.task import Task
 from .local_design import LocalDesign
-from ..io.archive import stored
 
 
 class Seen(NamedTuple):
@@ -62,7 +62,9 @@ class Frame(Constants):
     def unscaled(signals: Signals, dt: float, goal: Goal, moves: np.ndarray) -> "Frame":
         names, p = (signals.inputs, signals.outputs), len(goal.y)
         scales, limits = (np.ones(p), np.ones(len(goal.u))), (signals.low, signals.high)
-        return Frame(dt, goal, *names, *scales, *limits, signals.output_angles, moves, np.zeros((0, p)))
+        return Frame(
+            dt, goal, *names, *scales, *limits, signals.output_angles, moves, np.zeros((0, p))
+        )
 
     def retimed(self, dt: float) -> "Frame":
         return replace(self, dt=dt)
@@ -95,7 +97,9 @@ class Frame(Constants):
         error = smooth = self.difference(y, wanted)
         if self.angles.any():
             raw, unit = y - _like(wanted, y), np.minimum(self.y_scale, 1).tolist()
-            parts = [jnp.sin(raw[i]) / unit[i] if a else error[i] for i, a in enumerate(self.angles)]
+            parts = [
+                jnp.sin(raw[i]) / unit[i] if a else error[i] for i, a in enumerate(self.angles)
+            ]
             parts += [(1 - jnp.cos(raw[i])) / unit[i] for i in np.flatnonzero(self.angles).tolist()]
             smooth = jnp.stack(parts)
         return Seen(error, smooth, holding, shift, set_point)
@@ -126,7 +130,7 @@ class Framed(Policy):
 
     @property
     def limits(self) -> tuple[np.ndarray, np.ndarray]:
-        return self.frame.low, self.frame.high
+        return self.frame.low.copy(), self.frame.high.copy()
 
     @property
     def angles(self) -> np.ndarray:

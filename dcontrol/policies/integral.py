@@ -7,9 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from ..io.archive import stored
 from ..model.signals import Constants
 from .local_design import LocalDesign
-from ..io.archive import stored
 
 
 def winds_up(push: Array, excess: Array) -> Any:

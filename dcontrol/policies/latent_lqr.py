@@ -12,8 +12,9 @@ from jax import Array
 from jaxtyping import Float
 
 from .. import checks
-from ..eager import cast, default_float, is_concrete, precise
+from ..eager import cast, default_float, is_concrete, jit, precise
 from ..errors import InputError
+from ..io.archive import stored
 from ..linear.dense import module, product, solve
 from ..model.function import UserFunction
 from ..model.policy import changed
@@ -23,7 +24,6 @@ from .frame import Frame, Framed
 from .integral import IntegralAction
 from .latent_model import LatentModel
 from .local_design import LocalDesign, local_design
-from ..io.archive import stored
 
 _SPARE = 12
 """Latent coordinates beyond the plant's own, for what is nonlinear in its dynamics and cost."""
@@ -147,7 +147,9 @@ class LatentLQR(Framed):
     def predict_cost(self, z: Any, inputs: Any, reference: Any = None) -> Float[Array, " steps"]:
         """The stage costs that the model expects for these plant inputs, the first applied at z."""
         if self.dt != self.model_dt:
-            raise InputError(f"This policy was retimed; its model predicts only at {self.model_dt:g} s.")
+            raise InputError(
+                f"This policy was retimed; its model predicts only at {self.model_dt:g} s."
+            )
         z, inputs = checks.vector(z, len(self.model.A), "z"), checks.real(inputs, "inputs")
         if inputs.ndim != 2 or inputs.shape[1] != len(self.frame.u_scale):
             raise InputError(
@@ -170,7 +172,7 @@ class LatentLQR(Framed):
         )
 
 
-@eqx.filter_jit
+@jit
 def _step(
     policy: LatentLQR, model: Any, state: LatentState, y: Array, reference: Any, applied: Any
 ) -> tuple[LatentState, Array]:
@@ -195,7 +197,7 @@ def _step(
     return LatentState(jnp.asarray(z), memory, integral, frame.deviation(u), seen.shift), u
 
 
-@eqx.filter_jit
+@jit
 def _predict_cost(policy: LatentLQR, z: Array, inputs: Array, reference: Any) -> Array:
     inputs = policy.model_inputs(inputs.astype(z.dtype), reference)
     return cast(policy.model, z.dtype).predict(z, inputs)[1] * policy.cost_scale

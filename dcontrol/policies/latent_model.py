@@ -11,11 +11,11 @@ import scipy.linalg
 from jax import Array, lax
 
 from ..eager import cast, is_concrete
+from ..io.archive import stored
 from ..linear.dense import product
 from ..linear.riccati import dare
 from ..model.policy import Derived
 from .local_design import LocalDesign
-from ..io.archive import stored
 
 
 @stored
@@ -55,7 +55,13 @@ class LatentModel(Derived):
         return dataclasses.replace(self, gain=gain)
 
     def stage_cost(self, z: Array, u: Array) -> Array:
-        return jnp.sum((self.F @ z) ** 2) + jnp.sum((self.G @ u) ** 2) + self.q @ z + self.r @ u + self.c
+        return (
+            jnp.sum((self.F @ z) ** 2)
+            + jnp.sum((self.G @ u) ** 2)
+            + self.q @ z
+            + self.r @ u
+            + self.c
+        )
 
     def predict(self, z: Array, inputs: Array) -> tuple[Array, Array]:
         """The latent state after each input, and the cost of each stage."""

@@ -9,7 +9,7 @@ import scipy.linalg
 from jax import Array
 
 from .. import checks
-from ..eager import cast, is_concrete
+from ..eager import cast, is_concrete, jit
 from ..errors import InputError
 from ..io.archive import stored
 from ..linear.statespace import StateSpace
@@ -59,7 +59,7 @@ class LinearPolicy(Framed):
         return f"LinearPolicy(order={len(self.A)}, dt={self.dt:g}, outputs={self.frame.outputs})"
 
 
-@eqx.filter_jit
+@jit
 def _step(
     policy: LinearPolicy, state: LinearState, y: Array, reference: Any, applied: Any
 ) -> tuple[LinearState, Array]:
@@ -80,7 +80,9 @@ def placed(
     `held` the signals that follow a reference.
     """
     if not (isinstance(trim, Equilibrium) and trim.signals is not None and is_concrete(trim)):
-        raise InputError("`trim` must be the result of dc.trim or a task's goal, and not be traced.")
+        raise InputError(
+            "`trim` must be the result of dc.trim or a task's goal, and not be traced."
+        )
     signals, (m, both) = trim.signals, law.D.shape
     p = both - m
     if (m, p) != (len(signals.inputs), len(signals.outputs)):
@@ -96,7 +98,9 @@ def placed(
     if is_concrete((system, held, measured)):
         n = len(system.A)
         still = np.hstack([system.A - np.eye(n) * (system.dt is not None), system.B])
-        along = scipy.linalg.null_space(still / np.maximum(np.abs(still).max(1, keepdims=True), 1e-300))
+        along = scipy.linalg.null_space(
+            still / np.maximum(np.abs(still).max(1, keepdims=True), 1e-300)
+        )
         follow = np.linalg.pinv(held @ along) @ held @ np.linalg.pinv(measured)
         moves = np.vstack([along[n:], measured @ along]) @ follow
     assert law.dt is not None

@@ -2,12 +2,11 @@
 
 from dataclasses import dataclass, replace
 
-import equinox as eqx
 import jax
 import numpy as np
 import scipy.linalg
 
-from ..eager import is_eager
+from ..eager import is_eager, jit
 from ..errors import InputError, SolveError
 from ..linear.diagnosis import unreachable_mode
 from ..linear.riccati import dare
@@ -114,7 +113,7 @@ def _regulator(model: LocalModel, integrated: np.ndarray, horizon: int) -> Local
         cost = scipy.linalg.solve_discrete_lyapunov((A - B @ K).T, own + K.T @ R @ K)
         if np.sum(cost * start) > 1.002 * least and best.radius**horizon < 0.5:
             break
-        best = option if option.radius < best.radius ** 1.05 else best
+        best = option if option.radius < best.radius**1.05 else best
     return best
 
 
@@ -193,7 +192,7 @@ def _sized_by_response(design: LocalDesign, task: Task) -> LocalModel:
     return replace(model, y_scale=model.y_scale * y, sensor=model.sensor / np.outer(y, y))
 
 
-@eqx.filter_jit
+@jit
 def _outputs(task: Task, x: jax.Array) -> jax.Array:
     return jax.vmap(lambda x: task.plant.measure(x, task.goal.u))(x)
 

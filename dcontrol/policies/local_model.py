@@ -3,13 +3,13 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 import scipy.linalg
 from jax import Array
 
+from ..eager import jit
 from ..model import episodes as drawing
 from ..model.curvature import curvature, slope
 from ..model.linearize import linearize
@@ -67,7 +67,7 @@ class LocalModel:
         )
 
 
-@eqx.filter_jit
+@jit
 def _cost_terms(task: Task, steps: Array) -> tuple[Array, Array, Array]:
     n = len(task.goal.x)
 

@@ -69,7 +69,9 @@ def lqg(
     system = as_statespace(system, "system")
     discrete, (W, V) = system.dt is not None, noise_covariances(system, W, V, Bw, Dv)
     if direct and not discrete:
-        raise InputError("`direct` needs a sampled system: unfiltered white noise has endless cost.")
+        raise InputError(
+            "`direct` needs a sampled system: unfiltered white noise has endless cost."
+        )
     system, H = with_delay_states(system, stage_weights(system, Q, R, S, on_outputs))
     W = module(W).pad(W, (0, len(system.A) - len(W)))
     A, B, C, D, H, W, V = matrices.common_precision(system.A, system.B, system.C, system.D, H, W, V)
@@ -85,13 +87,26 @@ def lqg(
         raise InputError(f"`order` is {order}, but the system has only {n} states.")
     if order is not None and order < n:
         if not is_eager():
-            raise InputError("`order` needs an eager call: the search cannot run under jit or grad.")
+            raise InputError(
+                "`order` needs an eager call: the search cannot run under jit or grad."
+            )
         law = reduced_controller(problem, law, (estimator.P, regulator.P), order)
         known = np.zeros((order, B.shape[1]))
     controller = StateSpace(*law, dt=system.dt).feedback(D)
-    free = (controller.A - product(known, controller.C), controller.B - product(known, controller.D))
+    free = (
+        controller.A - product(known, controller.C),
+        controller.B - product(known, controller.D),
+    )
     unused = xp.zeros((B.shape[1],) * 2, B.dtype)
     if not direct:  # Then y - D u can use the input that is really applied, too.
         free, known = (law.A - product(known, law.C), law.B), known - product(law.B, D)
-    observer = StateSpace(free[0], xp.hstack([free[1], known]), controller.C, xp.hstack([controller.D, unused]), dt=system.dt)
-    return LQG(controller, stationary_cost(problem, law), regulator.ok & estimator.ok, system, observer)
+    observer = StateSpace(
+        free[0],
+        xp.hstack([free[1], known]),
+        controller.C,
+        xp.hstack([controller.D, unused]),
+        dt=system.dt,
+    )
+    return LQG(
+        controller, stationary_cost(problem, law), regulator.ok & estimator.ok, system, observer
+    )

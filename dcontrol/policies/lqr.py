@@ -46,13 +46,17 @@ class Regulator(eqx.Module):
         if len(measured) != p and np.array_equal(trim.x, trim.y):
             measured = np.eye(n, size + m)  # The design's outputs only say what to integrate.
         of_state = measured[:, :n]
-        if is_concrete(measured) and (np.linalg.matrix_rank(of_state) < n or measured[:, size:].any()):
+        if is_concrete(measured) and (
+            np.linalg.matrix_rank(of_state) < n or measured[:, size:].any()
+        ):
             raise InputError("The plant's output does not give its state. Use dc.lqg instead.")
         if len(measured) != p:
             raise InputError(f"The design has {len(measured)} outputs, but the plant has {p}.")
         # x as a map of v = (the remembered inputs, the integrals, y, the applied input).
         order = remembered + count
-        memory, integrals, y, applied = np.split(np.eye(order + p + m), np.cumsum([remembered, count, p]))
+        memory, integrals, y, applied = np.split(
+            np.eye(order + p + m), np.cumsum([remembered, count, p])
+        )
         x = xp.vstack([xp.linalg.pinv(of_state) @ (y - measured[:, n:size] @ memory), memory])
         u = -self.K @ xp.vstack([x, integrals])
         held = xp.hstack([system.C, system.D])[np.array(self.integrated, int)]
@@ -120,10 +124,14 @@ def lqr(
     A, B, Q, S, count = system.A, system.B, H[:n, :n], H[:n, n:], len(rows)
     if count:
         weight = checks.real(integral, "integral")
-        weight = matrices.weight(weight * np.eye(count) if weight.ndim == 0 else weight, "integral", count)
+        weight = matrices.weight(
+            weight * np.eye(count) if weight.ndim == 0 else weight, "integral", count
+        )
         step, chosen = system.dt or 1.0, np.array(rows)
         keeps = np.eye(count, dtype=A.dtype) * (system.dt is not None)
-        A = xp.vstack([xp.pad(A, ((0, 0), (0, count))), xp.hstack([step * system.C[chosen], keeps])])
+        A = xp.vstack(
+            [xp.pad(A, ((0, 0), (0, count))), xp.hstack([step * system.C[chosen], keeps])]
+        )
         B, S = xp.vstack([B, step * system.D[chosen]]), xp.pad(S, ((0, count), (0, 0)))
         Q = xp.pad(Q, (0, count)) + module(weight).pad(weight, (n, 0))
     solution = riccati(A, B, Q, H[n:, n:], S, system.dt is not None)

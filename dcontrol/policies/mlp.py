@@ -10,14 +10,14 @@ import numpy as np
 from jax import Array
 
 from .. import checks
-from ..eager import cast, default_float
+from ..eager import cast, default_float, jit
 from ..errors import InputError
+from ..io.archive import stored
 from ..model.policy import changed
 from ..model.task import Task
 from .frame import Frame, Framed
 from .local_design import local_design
 from .network import Trunk
-from ..io.archive import stored
 
 
 @stored
@@ -69,12 +69,12 @@ def _hidden(trunk: Trunk, frame: Frame, y: Array, reference: Any) -> tuple[Array
     return here - at_rest, seen.holding
 
 
-@eqx.filter_jit
+@jit
 def _slope(trunk: Trunk, frame: Frame) -> Array:
     return jax.jacfwd(lambda y: _hidden(trunk, frame, y, None)[0])(frame.goal.y)
 
 
-@eqx.filter_jit
+@jit
 def _act(policy: MLP, y: Array, reference: Any) -> Array:
     policy = cast(policy, y.dtype)
     hidden, holding = _hidden(policy.trunk, policy.frame, y, reference)

@@ -11,10 +11,10 @@ from jax import Array
 from .. import checks
 from ..eager import cast, is_concrete
 from ..errors import InputError
+from ..io.archive import stored
 from ..model import signals
 from ..model.policy import Policy, Scales, changed
 from .integral import winds_up
-from ..io.archive import stored
 
 
 @stored
@@ -30,7 +30,9 @@ class Settings(signals.Constants):
     filter: float
 
     @staticmethod
-    def of(shape: Any, limits: Any, angles: Any, reference: Any = 0, bias: Any = 0, filter: Any = 0) -> "Settings":
+    def of(
+        shape: Any, limits: Any, angles: Any, reference: Any = 0, bias: Any = 0, filter: Any = 0
+    ) -> "Settings":
         """With scalar gains, `shape` is (): then a vector among the others tells the size."""
         given = (*(() if limits is None else limits), reference, bias)
         m, p = shape or (max(np.size(part) for part in given),) * 2
@@ -127,7 +129,7 @@ class PID(Policy):
 
     @property
     def limits(self) -> tuple[np.ndarray, np.ndarray]:
-        return self.settings.low, self.settings.high
+        return self.settings.low.copy(), self.settings.high.copy()
 
     @property
     def angles(self) -> np.ndarray:
@@ -147,7 +149,9 @@ class PID(Policy):
     ) -> tuple[PIDState, Array]:
         y, settings = as_signal(y), self.settings
         kp, ki, kd = cast((self.kp, self.ki, self.kd), y.dtype)
-        error = -settings.difference(y, settings.reference if reference is None else as_signal(reference))
+        error = -settings.difference(
+            y, settings.reference if reference is None else as_signal(reference)
+        )
         rate = settings.difference(y, state.y) / (self.dt + settings.filter)
         if settings.filter:
             rate += settings.filter / (self.dt + settings.filter) * state.rate
@@ -156,10 +160,15 @@ class PID(Policy):
         u = signals.clip(held + push, *self.limits)
         # Just so much of the push as brings the input to its limit.
         cut = held + push - u
-        push = jnp.where(winds_up(push, cut), jnp.where(jnp.abs(cut) < jnp.abs(push), push - cut, 0), push)
+        push = jnp.where(
+            winds_up(push, cut), jnp.where(jnp.abs(cut) < jnp.abs(push), push - cut, 0), push
+        )
         if applied is not None:
             # A small difference, such as a derivative branch makes, is no override.
-            lost, span = state.u - as_signal(applied), (settings.high - settings.low).astype(y.dtype)
+            lost, span = (
+                state.u - as_signal(applied),
+                (settings.high - settings.low).astype(y.dtype),
+            )
             push = jnp.where(winds_up(push, lost) & (jnp.abs(lost) > 0.05 * span), 0, push)
         return PIDState(state.integral + push, y, rate, u), u
 

@@ -22,7 +22,10 @@ def plot_region(region: Region, states: Any, path: str | os.PathLike | None) -> 
     points = region.points[:, shown]
     if len(shown) == 1:
         points = np.hstack([points, region.converged[:, None]])
-    for group, colour, label in ((region.converged, BLUE, "converged"), (~region.converged, ORANGE, "did not")):
+    for group, colour, label in (
+        (region.converged, BLUE, "converged"),
+        (~region.converged, ORANGE, "did not"),
+    ):
         axes.scatter(*points[group].T, s=5, color=colour, alpha=0.5, linewidths=0, label=label)
     root = np.linalg.cholesky(np.linalg.inv(region.P)[np.ix_(shown, shown)])
     if len(shown) == 2:
@@ -33,6 +36,8 @@ def plot_region(region: Region, states: Any, path: str | os.PathLike | None) -> 
     else:
         axes.axvspan(*(region.centre[0] + root[0, 0] * np.array([-1, 1])), color=BLUE, alpha=0.1)
     projected = ", projected" * (len(region.states) > 2)
-    axes.set(xlabel=literal(region.states[shown[0]]), title=f"Region of attraction (sampled{projected})")
+    axes.set(
+        xlabel=literal(region.states[shown[0]]), title=f"Region of attraction (sampled{projected})"
+    )
     figure.legend(loc="outside lower center", ncols=3, markerscale=3)
     return finished(figure, path)

@@ -61,7 +61,9 @@ def _nyquist(axes: Any, L: np.ndarray, channel: Channel) -> None:
     if 0 < channel.disk < 2:
         low, high = (2 - channel.disk) / (2 + channel.disk), (2 + channel.disk) / (2 - channel.disk)
         label = f"disk margin {channel.disk:.3g}"
-        axes.add_patch(Circle((-(low + high) / 2, 0), (high - low) / 2, color=ORANGE, alpha=0.2, label=label))
+        axes.add_patch(
+            Circle((-(low + high) / 2, 0), (high - low) / 2, color=ORANGE, alpha=0.2, label=label)
+        )
         axes.legend(loc="upper right")
     limits = [-1 / c.factor for c in channel.gain_crossings if c.factor in channel.gain]
     unit = np.array([-np.exp(1j * np.radians(c.phase_deg)) for c in channel.phase_crossings])
@@ -88,13 +90,17 @@ def _pole_map(axes: Any, loop: LinearLoop) -> None:
 def plot_margins(margins: Margins, which: int | str, path: str | os.PathLike | None) -> Figure:
     loop = margins.loop
     if loop is None or loop.closed is None:
-        raise InputError("This loop has no linearisation to plot: it has no equilibrium or solution.")
+        raise InputError(
+            "This loop has no linearisation to plot: it has no equilibrium or solution."
+        )
     names = loop.input_names
     if which not in (*names, *range(len(names))):
         raise InputError(f"`input` must be one of {names} or its index, not {which!r}.")
     index = names.index(which) if isinstance(which, str) else which
     figure = new_figure(14, 4.8)
-    axes = figure.subplot_mosaic([["gain", "nyquist", "poles"], ["phase", "nyquist", "poles"]], width_ratios=(4, 3, 3))
+    axes = figure.subplot_mosaic(
+        [["gain", "nyquist", "poles"], ["phase", "nyquist", "poles"]], width_ratios=(4, 3, 3)
+    )
     axes["gain"].sharex(axes["phase"])
     w, L = _curve(loop, index)
     _bode(axes["gain"], axes["phase"], w, L, loop.inputs[index])

@@ -23,7 +23,10 @@ def panels(trajectory: Trajectory) -> int:
 def draw_response(figure: Any, trajectory: Trajectory, goals: Any = None) -> None:
     """One panel for each signal. `goals` has a state for each episode."""
     signals, t = trajectory.signals, np.asarray(trajectory.t)
-    x, u = (np.reshape(a, (-1, *np.shape(a)[-2:]))[:_MOST_EPISODES] for a in (trajectory.x, trajectory.u))
+    x, u = (
+        np.reshape(a, (-1, *np.shape(a)[-2:]))[:_MOST_EPISODES]
+        for a in (trajectory.x, trajectory.u)
+    )
     if goals is not None:  # Shift each angle by whole turns, so that it ends nearest its goal.
         end = np.nan_to_num(x[:, -1] - goals)
         x = x + (wrap(end, signals.state_angles) - end)[:, None]
@@ -36,7 +39,9 @@ def draw_response(figure: Any, trajectory: Trajectory, goals: Any = None) -> Non
         for goal in () if goals is None else np.unique(goals[:, i].round(9)):
             axes[i].axhline(goal, color=GREY, linewidth=0.7, linestyle=":")
     for i, panel in enumerate(axes[len(states) :]):
-        panel.step(t, np.concatenate([u[:, :, i], u[:, -1:, i]], 1).T, where="post", color=ORANGE, **style)
+        panel.step(
+            t, np.concatenate([u[:, :, i], u[:, -1:, i]], 1).T, where="post", color=ORANGE, **style
+        )
         panel.set_ylabel(literal(signals.inputs[i]))
     axes[-1].set_xlabel("time (s)")
     hidden = len(signals.states) + len(signals.inputs) - len(axes)

@@ -2,13 +2,12 @@
 
 from typing import Any
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from ..eager import is_concrete, is_eager
+from ..eager import is_concrete, is_eager, jit
 from ..model import episodes as drawing
 from ..model.integrator import Integrator, change
 from ..model.plant import Plant
@@ -79,7 +78,7 @@ def _probes(task: Task, policy: Any) -> tuple[Any, Array, Array]:
     return episodes.params, *_trajectories(task, policy, episodes, shake)
 
 
-@eqx.filter_jit
+@jit
 def _trajectories(task: Task, policy: Any, episodes: Episode, shake: Array) -> tuple[Array, Array]:
     """The states, and the inputs that act on them."""
     plant, delay = task.plant, task.plant.signals.delay_steps
@@ -100,7 +99,7 @@ def _trajectories(task: Task, policy: Any, episodes: Episode, shake: Array) -> t
     return jnp.concatenate([episodes.x0[:, None], x], 1), u
 
 
-@eqx.filter_jit
+@jit
 def _errors(plant: Plant, scheme: Scheme, substeps: Array, params: Any, x: Array, u: Array) -> Any:
     """For each episode, the error that the candidate builds up, relative to the states' ranges.
 
@@ -123,7 +122,9 @@ def _errors(plant: Plant, scheme: Scheme, substeps: Array, params: Any, x: Array
         def sample(replayed: Array, row: tuple[Array, ...]) -> tuple[Array, Array]:
             before, u, after, valid = row
             both = jax.vmap(advance, (0, None))(jnp.stack([replayed, before]), u)
-            error = jnp.abs(wrap(both - after[None], plant.signals.state_angles[None])) / spread[None]
+            error = (
+                jnp.abs(wrap(both - after[None], plant.signals.state_angles[None])) / spread[None]
+            )
             return both[0], jnp.where(valid, jnp.nan_to_num(error, nan=1e9, posinf=1e9), 0)
 
         errors = lax.scan(sample, x[0], (x[:-1], u, x[1:], valid[1:]))[1]

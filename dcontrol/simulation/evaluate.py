@@ -10,7 +10,7 @@ from jax import Array
 from jaxtyping import Float
 
 from .. import checks
-from ..eager import default_float, precise
+from ..eager import default_float, jit, precise
 from ..model import episodes as drawing
 from ..model.policy import as_policy
 from ..model.signals import wrap
@@ -55,11 +55,14 @@ def settled(task: Task, x: Array, goals: Array, ok: Array, slack: Any = 0.0) -> 
     return ok & jnp.all(jnp.abs(tail) <= jnp.maximum(tolerance, slack)[None, None], (1, 2))
 
 
-@eqx.filter_jit
+@jit
 def _judge(task: Task, policy: Any, seed: Any, count: int) -> tuple[Evaluation, Trajectory, Array]:
     dtype, (first, second) = default_float(), jax.random.split(jax.random.key(seed))
     episodes = drawing.draw(task, first, count, dtype)
-    drive, goals = noise(task.plant, second, count, task.horizon, dtype), drawing.goals(task, episodes).x
+    drive, goals = (
+        noise(task.plant, second, count, task.horizon, dtype),
+        drawing.goals(task, episodes).x,
+    )
     score = functools.partial(stage_cost, task)
     paths, total = traced(task.plant, policy, episodes, drive, task.goal.u, task.horizon, score)
     shares = (settled(task, paths.x, goals, paths.ok), ~paths.ok)

@@ -9,7 +9,6 @@ from jax import Array
 
 from ..model import sampled
 from ..model.plant import Plant
-from ..model.policy import act
 
 Tap = Callable[[Array], Array]
 
@@ -59,7 +58,7 @@ def step(
     """Measure, let the policy act, clip its input to the plant's limits, and hold it for `dt`."""
     output = sampled.measure(plant, loop.plant)
     measured = taps.sensor(output)
-    state, command = act(policy, loop.policy, measured, reference, applied)
+    state, command = policy.step(loop.policy, measured, reference, applied)
     state = jax.tree.map(lambda new, old: jnp.asarray(new, old.dtype), state, loop.policy)
     command = jnp.asarray(command, output.dtype).reshape(len(plant.inputs))
     u = plant.limit(taps.command(command))

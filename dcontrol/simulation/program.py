@@ -10,9 +10,10 @@ from jax import Array, lax
 from jaxtyping import Float
 
 from .. import checks
-from ..eager import default_float, is_eager
+from ..eager import default_float, is_eager, jit
 from ..errors import InputError
-from ..model.policy import as_policy, is_stateful
+from ..model.function import has_arrays
+from ..model.policy import as_policy, is_built_in
 from ..model.task import Episode, Task
 from . import cores
 from .calibrate import calibrated
@@ -50,9 +51,10 @@ class Program(eqx.Module):
             x0 = checks.real(x0, "x0").astype(np.float32 if single else default_float())
         if x0.ndim not in (1, 2) or x0.shape[-1] != n or not x0.size:
             raise InputError(f"`x0` must have shape (batch, {n}), but has shape {x0.shape}.")
-        if is_stateful(policy) or not any(map(eqx.is_array, jax.tree.leaves(policy))):
+        # A gradient is taken of the policy as given. Only one that has no arrays can change unseen.
+        if is_built_in(policy) or not has_arrays(policy):
             checked = as_policy(policy, self.task.plant)
-            policy = policy if gradient and is_stateful(policy) else checked
+            policy = policy if gradient and has_arrays(policy) else checked
         count = x0.size // n
         on_cpu = jax.default_backend() == "cpu"
         tiles = -(-count // _TILE) if on_cpu else 1
@@ -71,7 +73,7 @@ def _sum(parts: list[Any]) -> Any:
     return jax.tree.map(lambda *terms: sum(terms[1:], terms[0]), *parts)
 
 
-@eqx.filter_jit
+@jit
 def _share(
     task: Task, policy: Any, x0: Any, seed: Any, gradient: bool, group: Any, groups: int, tiles: int
 ) -> Any:
@@ -81,7 +83,7 @@ def _share(
     size = -(-count // tiles)
 
     def cost(policy: Any, tile: Array) -> Array:
-        if not is_stateful(policy):
+        if not is_built_in(policy):
             policy = as_policy(policy, plant)
         rows = tile * size + jnp.arange(size)
         # Keys go by row, so that the result does not depend on how the batch is cut.

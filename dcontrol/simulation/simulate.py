@@ -12,7 +12,7 @@ from jax import Array
 from jaxtyping import Bool, Float
 
 from .. import checks
-from ..eager import default_float, is_eager, precise
+from ..eager import default_float, is_eager, jit, precise
 from ..errors import InputError
 from ..model.plant import Plant
 from ..model.policy import FunctionPolicy, Policy, as_policy, goal_of, is_stateful
@@ -57,7 +57,13 @@ class _Silent(Policy):
 
 
 def traced(
-    plant: Plant, policy: Any, episodes: Episode, drive: Drive, held: Any, steps: int, score: Any = None
+    plant: Plant,
+    policy: Any,
+    episodes: Episode,
+    drive: Drive,
+    held: Any,
+    steps: int,
+    score: Any = None,
 ) -> tuple[Trajectory, Array]:
     """A batch of trajectories, and the sum of `score` along each."""
     x0 = episodes.x0
@@ -69,7 +75,15 @@ def traced(
         return tuple(jnp.where(keep, a, jnp.nan) for keep, a in zip(kept, (x, u, y), strict=True))
 
     result = rollout(
-        plant, policy, episodes, drive, steps=steps, held=held, score=score, record=record, bound=bound
+        plant,
+        policy,
+        episodes,
+        drive,
+        steps=steps,
+        held=held,
+        score=score,
+        record=record,
+        bound=bound,
     )
     x, u, y = result.records
     t = jnp.arange(steps + 1, dtype=x0.dtype) * plant.dt
@@ -77,8 +91,10 @@ def traced(
     return Trajectory(t, x, u, y, result.ok, plant.signals), result.total
 
 
-@eqx.filter_jit
-def _run(plant: Plant, policy: Any, x0: Array, drive: Drive, held: Any, seed: Any, steps: int) -> Any:
+@jit
+def _run(
+    plant: Plant, policy: Any, x0: Array, drive: Drive, held: Any, seed: Any, steps: int
+) -> Any:
     own = noise(plant, jax.random.key(seed), len(x0), steps, x0.dtype)
     drive = drive._replace(sensor=own.sensor, process=own.process)
     return traced(plant, policy, Episode(x0, {}, None), drive, held, steps)[0]
@@ -158,7 +174,9 @@ def simulate(
     if reference is not None:
         reference = series(_reference(plant, policy, reference), "reference", len(plant.outputs))
     drive = Drive(None, None, inputs, series(disturbance, "disturbance", m), reference)
-    result = _run(plant, policy, starts, drive, resting_input(plant, policy), checks.seed(seed), steps)
+    result = _run(
+        plant, policy, starts, drive, resting_input(plant, policy), checks.seed(seed), steps
+    )
     if x0.ndim == 2:
         return result
     x, u, y, ok = (np.asarray(a)[0] if is_eager() else a[0] for a in jax.tree.leaves(result)[1:])

@@ -66,7 +66,9 @@ def test_a_kink_is_reported_and_its_worst_side_counts(law, stable):
 
 def test_friction_is_reported_and_drag_is_no_kink():
     def mass(resist):
-        return dc.continuous(lambda x, u, p: jnp.array([x[1], u[0] - resist(x[1])]), dt=0.02, states=2, inputs=1)
+        return dc.continuous(
+            lambda x, u, p: jnp.array([x[1], u[0] - resist(x[1])]), dt=0.02, states=2, inputs=1
+        )
 
     assert "friction" in dc.margins(mass(jnp.sign), lambda y: -GAIN @ y).notes[0]
     assert not dc.margins(mass(lambda v: v * jnp.abs(v)), lambda y: -GAIN @ y).notes
@@ -107,7 +109,9 @@ def test_a_redundant_integrator_does_not_count():
 def test_the_worst_case_can_lie_inside_the_range():
     f = lambda x, u, p: (1.2 * jnp.exp(-(((p["a"] - 0.37) / 0.05) ** 2)) - 1) * x + u
     plant = dc.continuous(f, dt=0.1, states=1, inputs=1, params={"a": 0.0})
-    found = dc.margins(dc.Task(plant, cost=quadratic, horizon=5, vary={"a": (0, 1)}), lambda y: -0.1 * y)
+    found = dc.margins(
+        dc.Task(plant, cost=quadratic, horizon=5, vary={"a": (0, 1)}), lambda y: -0.1 * y
+    )
     assert not found.stable and found.worst_case["a"] == pytest.approx(0.37, abs=0.01)
     varied = dc.margins(balancing(vary={"length": (0.5, 2)}), lambda y: -GAIN @ y)
     assert varied.gain[0] == pytest.approx(9.81 / 0.5 / 25)
@@ -129,7 +133,9 @@ def test_the_fast_poles_tend_to_minus_those_of_c_b_kd():
 
 def test_margin_loss_is_the_shortfall_of_the_exact_margins(x64):
     plant, required = pendulum(), {"gain_db": 12, "phase_deg": 70, "delay": 0.3, "disk": 1.5}
-    policy = lambda v: dc.PID(v[:2][None], jnp.array([[1.0, 0]]) * v[2], dt=0.02, reference=[0.3, 0])
+    policy = lambda v: dc.PID(
+        v[:2][None], jnp.array([[1.0, 0]]) * v[2], dt=0.02, reference=[0.3, 0]
+    )
     loss = lambda v: dc.margin_loss(plant.replace(params={"length": v[3]}), policy(v), **required)
     at = np.array([25.0, 7.0, 5.0, 1.0])
     exact = dc.margins(plant, policy(at))

@@ -27,14 +27,22 @@ def test_reference_loops(reference_data):
         expected = case["recomputed"]
         for name in ours.keys() & expected.keys():
             wanted = np.array(expected[name], float)
-            np.testing.assert_allclose(ours[name], wanted, 1e-4, 1e-7, err_msg=f"{case['name']} {name}")
+            np.testing.assert_allclose(
+                ours[name], wanted, 1e-4, 1e-7, err_msg=f"{case['name']} {name}"
+            )
         if "multiloop_disk_alpha" in expected:
             assert 0.99 <= found.disk / expected["multiloop_disk_alpha"] <= 1
 
 
 def test_the_loops_that_python_control_gets_wrong():
     unstable = dc.margins(control.tf(50, [5, 10.25, 6.25, 1]))
-    assert (unstable.stable, unstable.gain, unstable.phase_deg, unstable.delay, unstable.disk) == (False, (1, 1), 0, 0, 0)
+    assert (unstable.stable, unstable.gain, unstable.phase_deg, unstable.delay, unstable.disk) == (
+        False,
+        (1, 1),
+        0,
+        0,
+        0,
+    )
     assert dc.margins(dc.tf(0.5, [1, -1], dt=1)).gain == pytest.approx((0, 4))
 
 
@@ -66,11 +74,18 @@ def test_the_limits_mean_what_they_say(dt):
             one = lambda factor, i=i, m=m: np.where(np.arange(m) == i, factor, 1)
             for limit in (k for k in channel.gain if 0 < k < 1e6):
                 assert holds(loop, one(limit**0.98)) and not holds(loop, one(limit**1.02)), seed
-            assert all(holds(loop, one(k)) for k in np.geomspace(*np.clip(channel.gain, 1e-3, 1e3), 12)[1:-1])
+            assert all(
+                holds(loop, one(k))
+                for k in np.geomspace(*np.clip(channel.gain, 1e-3, 1e3), 12)[1:-1]
+            )
             if channel.phase_deg < 170:
                 turn = 1j * np.radians(channel.phase_deg)
-                assert holds(loop, one(np.exp(0.98 * turn))) and not holds(loop, one(np.exp(1.02 * turn)))
-        edge = found.disk / 2 * 0.999 * np.exp(2j * np.pi * np.random.default_rng(0).random((40, m)))
+                assert holds(loop, one(np.exp(0.98 * turn))) and not holds(
+                    loop, one(np.exp(1.02 * turn))
+                )
+        edge = (
+            found.disk / 2 * 0.999 * np.exp(2j * np.pi * np.random.default_rng(0).random((40, m)))
+        )
         assert all(holds(loop, factors) for factors in (1 + edge) / (1 - edge)), seed
 
 
@@ -108,7 +123,9 @@ def test_several_integrators():
 def test_dead_time(delay):
     found = dc.margins(dc.tf(1 / delay, [1, 0], delay=delay))
     assert found.gain == pytest.approx((0, np.pi / 2))
-    assert (found.phase_deg, found.delay) == pytest.approx((90 - np.degrees(1), (np.pi / 2 - 1) * delay))
+    assert (found.phase_deg, found.delay) == pytest.approx(
+        (90 - np.degrees(1), (np.pi / 2 - 1) * delay)
+    )
     assert found.poles.real.max() * delay == pytest.approx(scipy.special.lambertw(-1).real)
     assert not dc.margins(dc.tf(1.58 / delay, [1, 0], delay=delay)).stable
 
@@ -118,7 +135,9 @@ def test_dead_time_with_feedthrough_and_with_a_far_resonance():
     assert not dc.margins(dc.tf([1.1, 0.1], [1, 1], delay=0.01)).stable
     for delay in np.linspace(1, 1.15, 8):
         loop = dc.tf([12, 0], [1, 8, 1600], delay=delay)
-        around = np.unwrap(np.angle(1 + loop.frequency_response(np.linspace(0, 400, 100_000))[:, 0, 0]))
+        around = np.unwrap(
+            np.angle(1 + loop.frequency_response(np.linspace(0, 400, 100_000))[:, 0, 0])
+        )
         assert dc.margins(loop).stable == (abs(around[-1]) < np.pi)
 
 
@@ -126,7 +145,9 @@ def test_marginal_loops_are_not_called_stable():
     for seed in range(30):
         T = np.random.default_rng(seed).normal(size=(3, 3))
         for A, dt in (([[0, 1, 0], [-1, 0, 0], [0, 0, -1]], None), (np.diag([1, 0.5, 0.2]), 1)):
-            hidden = dc.StateSpace(T @ A @ np.linalg.inv(T), T[:, 2], np.linalg.inv(T)[2] / 2, dt=dt)
+            hidden = dc.StateSpace(
+                T @ A @ np.linalg.inv(T), T[:, 2], np.linalg.inv(T)[2] / 2, dt=dt
+            )
             assert not dc.margins(hidden).stable
     assert not dc.margins(dc.tf(1, [1, 0, 0])).stable
     assert not dc.margins(dc.tf([-1, 0], [1, 1])).stable

@@ -20,18 +20,25 @@ STEPS = {
     "elementwise": lambda x, w: jnp.tanh(x) * jnp.sin(x[0]) + jnp.cos(x) ** 2 / (2 + w[0, 0] ** 2),
     "products": lambda x, w: jnp.tanh(w @ x) + (x @ w) * (x @ x) / 50,
     "structural zeros": lambda x, w: np.eye(len(x), k=1) @ x + w[0] * x[0],
-    "indexing": lambda x, w: x.at[1].add(w[1, 0] * x[0]).at[0].set(x[-1])[::-1] + jnp.roll(x, 1) / 3,
+    "indexing": lambda x, w: (
+        x.at[1].add(w[1, 0] * x[0]).at[0].set(x[-1])[::-1] + jnp.roll(x, 1) / 3
+    ),
     "repeated indices": lambda x, w: x.at[np.array([0, 0, 1])].add(w[0, :3] * x[:3]),
     "gather and pad": lambda x, w: jnp.pad(x[np.array([2, 0])], (1, len(x) - 3)) * w[1] + x / 2,
     "traced index": lambda x, w: x * x[jnp.argmax(x)] / 3 + jnp.sort(x) * w[0],
-    "out of range": lambda x, w: x * w[0] + x.at[np.array([99])].get(mode="fill", fill_value=2.0)[0],
+    "out of range": lambda x, w: (
+        x * w[0] + x.at[np.array([99])].get(mode="fill", fill_value=2.0)[0]
+    ),
     "select": lambda x, w: jnp.where(x > 0, jnp.clip(x, 0, 0.5), w[0] * x) + jnp.max(x) + x % 0.7,
     "matrices": lambda x, w: jnp.sin(jnp.outer(x, x) @ w).T.sum(0) / 9 + jnp.diag(x) @ w[0],
     "solve": lambda x, w: jnp.linalg.solve(jnp.outer(x, x) + np.eye(len(x)), w[0]),
     "custom rules": lambda x, w: jax.nn.relu(doubled_gradient(x) * w[0]) + jax.nn.softplus(x) / 3,
     "cond": lambda x, w: lax.cond(x[0] > 0, lambda: x * w[0], lambda: jnp.cumsum(x) / 9),
     "loops": lambda x, w: lax.scan(
-        lambda c, _: (lax.scan(lambda d, _: (jnp.sin(d) * w[0] + c[0], None), c + x, length=3)[0], None),
+        lambda c, _: (
+            lax.scan(lambda d, _: (jnp.sin(d) * w[0] + c[0], None), c + x, length=3)[0],
+            None,
+        ),
         x,
         length=4,
     )[0],
@@ -55,7 +62,9 @@ def test_values_and_gradients_equal_vmap_of_scan(name, size, x64):
         if compiled:
             last, ys = batch_scan(step, gain, x0, drive, length=3)
         else:
-            last, ys = jax.vmap(lambda g, x, d: lax.scan(lambda *a: step(g, *a), x, d))(gain, x0, drive)
+            last, ys = jax.vmap(lambda g, x, d: lax.scan(lambda *a: step(g, *a), x, d))(
+                gain, x0, drive
+            )
         return jnp.sum(last**2) + jnp.sum(ys * drive)
 
     both = jax.jit(lambda w, x: [jax.value_and_grad(loss, (1, 2))(c, w, x) for c in (True, False)])
@@ -65,7 +74,9 @@ def test_values_and_gradients_equal_vmap_of_scan(name, size, x64):
 
 def test_zeros_ones_and_repeats_cost_nothing():
     A = np.array([[0.0, 1.0], [0.0, 0.0]], np.float32)
-    closed = jax.make_jaxpr(lambda x: (A @ x, jnp.sin(x[0]), jnp.sin(x[0])))(np.zeros(2, np.float32))
+    closed = jax.make_jaxpr(lambda x: (A @ x, jnp.sin(x[0]), jnp.sin(x[0])))(
+        np.zeros(2, np.float32)
+    )
     lowering = Lowering()
     x = lowering.input((2,), np.dtype(np.float32))
     product, first, second = lowering.call(closed, [x])

@@ -15,13 +15,19 @@ PLANT = pendulum()
 
 def regulator():
     trim = dc.trim(PLANT)
-    return dc.lqg(dc.linearize(PLANT, trim.x, trim.u), np.eye(2), 1, np.eye(2), np.eye(2)).policy(trim)
+    return dc.lqg(dc.linearize(PLANT, trim.x, trim.u), np.eye(2), 1, np.eye(2), np.eye(2)).policy(
+        trim
+    )
 
 
 POLICIES = {
     "static": lambda: dc.LatentLQR(balancing(), integral=True, hidden=(3,), latent=4),
-    "window": lambda: dc.LatentLQR(balancing(), encoder=dc.encoders.Window(2), hidden=(3,), latent=3),
-    "observer": lambda: dc.LatentLQR(balancing(), encoder=dc.encoders.Observer(), hidden=(3,), latent=3),
+    "window": lambda: dc.LatentLQR(
+        balancing(), encoder=dc.encoders.Window(2), hidden=(3,), latent=3
+    ),
+    "observer": lambda: dc.LatentLQR(
+        balancing(), encoder=dc.encoders.Observer(), hidden=(3,), latent=3
+    ),
     "derivative": lambda: dc.WithDerivative(dc.MLP(balancing(), hidden=(3,)), [[1.0, 0]], dt=0.02),
     "pid": lambda: dc.PID([[20, 0]], 0, [[5, 0]], dt=0.02, limits=(-6, np.inf), filter=0.1),
     "lqg": regulator,
@@ -57,7 +63,9 @@ def test_damaged_and_foreign_files(tmp_path):
     path = tmp_path / "policy"
     dc.save(dc.PID(1, dt=1), path)
     good = path.read_bytes()
-    header = json.dumps({"a": {"dtype": "F64", "shape": [2**40], "data_offsets": [0, 2**43]}}).encode()
+    header = json.dumps(
+        {"a": {"dtype": "F64", "shape": [2**40], "data_offsets": [0, 2**43]}}
+    ).encode()
     for data, message in (
         (good[:-3], "corrupt"),
         (good[:-1] + bytes([good[-1] ^ 1]), "checksum"),

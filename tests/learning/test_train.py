@@ -28,7 +28,9 @@ def test_the_latent_model_is_real(swing_up):
     task, run = swing_up
     A, B, Q, R = (getattr(run.policy, name) for name in "ABQR")
     P = scipy.linalg.solve_discrete_are(A, B, Q, R)
-    np.testing.assert_allclose(run.policy.K, np.linalg.solve(R + B.T @ P @ B, B.T @ P @ A), 1e-6, 1e-8)
+    np.testing.assert_allclose(
+        run.policy.K, np.linalg.solve(R + B.T @ P @ B, B.T @ P @ A), 1e-6, 1e-8
+    )
     assert prediction_ratio(task, run.policy) < 0.5
 
 
@@ -38,7 +40,9 @@ def test_the_gain_limits_hold_in_nonlinear_simulation(swing_up):
     plant = dc.continuous(f, dt=0.05, states=4, inputs=1, params=task.plant.params | {"scale": 1})
     for limit, outward in zip(run.margins.gain, (0.98, 1.02), strict=True):
         for scale, decays in ((limit / outward, True), (limit * outward, False)):
-            x = dc.simulate(plant.replace(params={"scale": scale}), run.policy, [0, 1e-7, 0, 0], steps=4000).x
+            x = dc.simulate(
+                plant.replace(params={"scale": scale}), run.policy, [0, 1e-7, 0, 0], steps=4000
+            ).x
             assert (np.abs(x[-200:]).max() < 1e-7) == decays
 
 
@@ -67,7 +71,7 @@ def test_an_oven_in_kelvin_with_dead_time_a_hidden_state_and_an_unknown_loss():
 
 
 def test_the_penalty_keeps_a_pid_stable_when_sampled_ten_times_faster():
-    plant = linear_plant([[-12]], [[1]], dt=0.1)
+    plant = linear_plant([[-25]], [[1]], dt=0.1)
     task = dc.Task(plant, cost=quadratic, start=dc.uniform([-1], [1]), horizon=40)
     start = dc.PID(1.0, 0.0, 1.3, dt=0.1)
     faster = lambda policy: dc.margins(plant.replace(dt=0.01), policy.replace(dt=0.01))
@@ -103,8 +107,16 @@ def test_an_unstable_result_is_an_error_that_carries_the_run():
 @pytest.mark.parametrize(
     ("task", "options", "message"),
     [
-        (lambda: balancing(linear_plant(np.eye(2), [[1], [0]], dt=0.1)), {}, "cannot be stabilised.*no input"),
-        (lambda: balancing(linear_plant([[1, 0], [0, 2]], [[1], [1]], [[1, 0]], dt=0.1)), {}, "not show in the outputs"),
+        (
+            lambda: balancing(linear_plant(np.eye(2), [[1], [0]], dt=0.1)),
+            {},
+            "cannot be stabilised.*no input",
+        ),
+        (
+            lambda: balancing(linear_plant([[1, 0], [0, 2]], [[1], [1]], [[1, 0]], dt=0.1)),
+            {},
+            "not show in the outputs",
+        ),
         (lambda: balancing(pendulum(input_limits=(1, 2))), {}, "default `goal`.*cannot be held"),
         (lambda: balancing(goal=[0.5, 0], vary={"length": (0.5, 1)}), {}, "`vary`.*out of reach"),
         (balancing, {"require": {"gain": 3}}, "`require` names 'gain'"),

@@ -12,7 +12,9 @@ from tests.common import differences
 def test_lyapunov_for_stable_unstable_and_defective_matrices(seed):
     rng, n = np.random.default_rng(seed), 2 + seed
     A, Q = rng.normal(size=(2, n, n))
-    A = [0.4 * A / n**0.5 - 0.3 * np.eye(n), A, 1.5 * np.eye(n) + np.eye(n, k=1) * (n < 6)][seed % 3]
+    A = [0.4 * A / n**0.5 - 0.3 * np.eye(n), A, 1.5 * np.eye(n) + np.eye(n, k=1) * (n < 6)][
+        seed % 3
+    ]
     for ours, theirs in (
         (dc.dlyap(A, Q), scipy.linalg.solve_discrete_lyapunov(A, Q)),
         (dc.lyap(A, Q), scipy.linalg.solve_continuous_lyapunov(A, -Q)),
@@ -21,7 +23,11 @@ def test_lyapunov_for_stable_unstable_and_defective_matrices(seed):
 
 
 def test_a_singular_lyapunov_equation_raises_or_is_nan():
-    for solver, A in ((dc.dlyap, np.diag([2, 0.5])), (dc.lyap, [[0, 1], [-1, 0]]), (dc.lyap, [[0]])):
+    for solver, A in (
+        (dc.dlyap, np.diag([2, 0.5])),
+        (dc.lyap, [[0, 1], [-1, 0]]),
+        (dc.lyap, [[0]]),
+    ):
         with pytest.raises(dc.SolveError, match="no unique solution"):
             solver(A, np.ones(np.shape(A)))
     found = jax.vmap(lambda a: dc.dlyap(a, 3.0))(np.float32([0.5, 1, 2]))
@@ -49,7 +55,9 @@ def test_spectral_radius_gradient(x64):
         np.testing.assert_allclose(gradient(M), expected, atol=1e-6)
 
 
-@pytest.mark.parametrize("M", [np.zeros((3, 3)), np.eye(3), np.eye(3, k=1), np.eye(9) + np.eye(9, k=1)])
+@pytest.mark.parametrize(
+    "M", [np.zeros((3, 3)), np.eye(3), np.eye(3, k=1), np.eye(9) + np.eye(9, k=1)]
+)
 def test_the_gradient_is_finite_at_repeated_eigenvalues(M):
     value, gradient = jax.value_and_grad(dc.stability_loss)(M.astype(np.float32))
     assert value == pytest.approx(0.01 * M[0, 0], rel=1e-4)

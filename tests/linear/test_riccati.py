@@ -17,7 +17,13 @@ def problem(seed, n=4, m=2):
     rng = np.random.default_rng(seed)
     root = rng.normal(size=(n + m, n + m))
     H = root @ root.T + 0.1 * np.eye(n + m)
-    return rng.normal(size=(n, n)) / n**0.5, rng.normal(size=(n, m)), H[:n, :n], H[n:, n:], H[:n, n:]
+    return (
+        rng.normal(size=(n, n)) / n**0.5,
+        rng.normal(size=(n, m)),
+        H[:n, :n],
+        H[n:, n:],
+        H[:n, n:],
+    )
 
 
 def error(P, X):
@@ -38,7 +44,9 @@ def test_benchmark_collections(reference_data):
             assert error(found.P, X) <= bound, case["name"]
         else:
             terms = [A.T @ found.P, found.P @ A, -found.K.T @ R @ found.K, Q]
-            assert np.linalg.norm(sum(terms)) <= 1e-12 * sum(map(np.linalg.norm, terms)), case["name"]
+            assert np.linalg.norm(sum(terms)) <= 1e-12 * sum(map(np.linalg.norm, terms)), case[
+                "name"
+            ]
             assert np.linalg.eigvals(A - B @ found.K).real.max() < 0
 
 
@@ -52,7 +60,9 @@ def test_random_rotated_and_rescaled_problems(solver, peer):
         T = np.linalg.qr(rng.normal(size=(n, n)))[0] * 10 ** rng.uniform(-6, 6, n)
         U, level = np.diag(10 ** rng.uniform(-5, 5, m)), 10 ** rng.uniform(-10, 10)
         back = np.linalg.inv(T)
-        found = solver(back @ A @ T, back @ B @ U, level * T.T @ Q @ T, level * U @ R @ U, level * T.T @ S @ U)
+        found = solver(
+            back @ A @ T, back @ B @ U, level * T.T @ Q @ T, level * U @ R @ U, level * T.T @ S @ U
+        )
         assert found.P.dtype == np.float64
         assert error(back.T @ found.P @ back / level, X) < 1e-8, seed
 
@@ -60,7 +70,9 @@ def test_random_rotated_and_rescaled_problems(solver, peer):
 @BOTH
 @pytest.mark.parametrize("n", [3, 11])
 def test_traced_in_float32_and_in_a_batch_with_bad_samples(solver, peer, n):
-    batch = [np.array(part, np.float32) for part in zip(*(problem(s, n) for s in range(6)), strict=True)]
+    batch = [
+        np.array(part, np.float32) for part in zip(*(problem(s, n) for s in range(6)), strict=True)
+    ]
     batch[0][1], batch[1][1] = 2 * np.eye(n), 0
     batch[0][2, 0, 0] = np.nan
     batch[2][3, 0, 1] += 1
@@ -74,9 +86,9 @@ def test_traced_in_float32_and_in_a_batch_with_bad_samples(solver, peer, n):
 
 
 def test_special_cases():
-    assert dc.dare(2, 1, 0, 1).P == pytest.approx(3, rel=1e-14)
-    assert dc.care(1, 1, 0, 1).P == pytest.approx(2, rel=1e-14)
-    assert dc.dare(0.5, 1, 0, 1).P == pytest.approx(0, abs=1e-20)
+    assert pytest.approx(3, rel=1e-14) == dc.dare(2, 1, 0, 1).P
+    assert pytest.approx(2, rel=1e-14) == dc.care(1, 1, 0, 1).P
+    assert pytest.approx(0, abs=1e-20) == dc.dare(0.5, 1, 0, 1).P
     deadbeat = dc.dare([[1, 1], [0, 1]], [0, 1], np.diag([1, 0]), 0)
     np.testing.assert_allclose(deadbeat.K, [[1, 2]], atol=1e-12)
     detectable = (np.diag([1.5, 0.5]), np.ones((2, 1)), np.diag([1.0, 0]), np.eye(1))

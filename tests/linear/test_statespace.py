@@ -43,9 +43,13 @@ def test_transfer_functions():
     z = np.exp(0.1 * s)
     sampled = dc.tf([1, 0.2], [1, -1.8, 0.85], dt=0.1, delay=0.2)
     for form in (sampled, sampled.absorb_delay()):
-        np.testing.assert_allclose(response(form)[:, 0, 0], (z + 0.2) / (z**2 - 1.8 * z + 0.85) / z**2)
+        np.testing.assert_allclose(
+            response(form)[:, 0, 0], (z + 0.2) / (z**2 - 1.8 * z + 0.85) / z**2
+        )
     np.testing.assert_allclose(response(dc.tf(3, 2)), 1.5)
-    np.testing.assert_allclose(response(system.absorb_delay(sections=1)), response(system), rtol=1e-9)
+    np.testing.assert_allclose(
+        response(system.absorb_delay(sections=1)), response(system), rtol=1e-9
+    )
 
 
 def test_zero_order_hold():
@@ -60,7 +64,9 @@ def test_zero_order_hold():
 def test_a_hold_with_part_of_a_sample_of_delay_has_the_exact_step_response():
     sampled = dc.tf(1, [1, 1], delay=0.25).sample(0.1).absorb_delay()
     _, y, _ = scipy.signal.dlsim((sampled.A, sampled.B, sampled.C, sampled.D, 0.1), np.ones(10))
-    np.testing.assert_allclose(y[:, 0], 1 - np.exp(-np.maximum(np.arange(10) / 10 - 0.25, 0)), atol=1e-14)
+    np.testing.assert_allclose(
+        y[:, 0], 1 - np.exp(-np.maximum(np.arange(10) / 10 - 0.25, 0)), atol=1e-14
+    )
 
 
 @pytest.mark.parametrize("dt", [None, 0.5])
@@ -69,7 +75,9 @@ def test_norms(dt):
         system = stable(seed, 1 + seed % 3, 1 + seed % 2, dt)
         w = np.linspace(0, 8 if dt is None else np.pi / dt, 40_000)
         gains = np.linalg.norm(system.frequency_response(w), 2, axis=(1, 2))
-        assert system.hinf_norm() == pytest.approx(max(gains.max(), np.linalg.norm(system.D, 2)), rel=1e-4)
+        assert system.hinf_norm() == pytest.approx(
+            max(gains.max(), np.linalg.norm(system.D, 2)), rel=1e-4
+        )
         assert system.hinf_norm() >= gains.max() * (1 - 1e-7)
         proper = dc.StateSpace(system.A, system.B, system.C, system.D * (dt is not None), dt=dt)
         peer = control.ss(proper.A, proper.B, proper.C, proper.D, dt or 0)
@@ -85,7 +93,9 @@ def test_norms_are_differentiable_through_the_hold(norm, x64):
     def of(A):
         return getattr(dc.StateSpace(A, system.B, system.C).sample(0.2), norm)()
 
-    np.testing.assert_allclose(jax.grad(of)(system.A), differences(of, system.A, 1e-5), rtol=1e-3, atol=1e-3)
+    np.testing.assert_allclose(
+        jax.grad(of)(system.A), differences(of, system.A, 1e-5), rtol=1e-3, atol=1e-3
+    )
 
 
 def test_bad_input():

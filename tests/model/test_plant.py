@@ -28,7 +28,13 @@ def test_a_step_is_accurate_and_clips_its_input():
 
 @pytest.mark.parametrize(
     "solver",
-    [diffrax.Euler(), diffrax.Tsit5(), diffrax.Kvaerno3(), diffrax.KenCarp3(), diffrax.SemiImplicitEuler()],
+    [
+        diffrax.Euler(),
+        diffrax.Tsit5(),
+        diffrax.Kvaerno3(),
+        diffrax.KenCarp3(),
+        diffrax.SemiImplicitEuler(),
+    ],
     ids=lambda solver: type(solver).__name__,
 )
 def test_any_diffrax_solver(solver):
@@ -36,7 +42,9 @@ def test_any_diffrax_solver(solver):
     np.testing.assert_allclose(found, exact_step([2.0, 3.0], 1.0), rtol=1e-5)
 
 
-@pytest.mark.parametrize(("solver", "order"), [(None, 4), (diffrax.Heun(), 2), (diffrax.Bosh3(), 3)])
+@pytest.mark.parametrize(
+    ("solver", "order"), [(None, 4), (diffrax.Heun(), 2), (diffrax.Bosh3(), 3)]
+)
 def test_convergence_order(solver, order):
     steps = [pendulum(dt=0.2, solver=solver, substeps=n).step([2.0, 3.0], [1.0]) for n in (8, 16)]
     coarse, fine = np.abs(steps - exact_step([2.0, 3.0], 1.0, 0.2)).max(1)
@@ -49,7 +57,9 @@ def test_a_stiff_plant_has_the_right_step_and_jacobian_even_at_rest(inductance, 
     exact = dc.linearize(plant, [0, 0], [0], continuous=True)
     hold = scipy.linalg.expm(np.block([[exact.A, exact.B], [np.zeros((1, 3))]]) * plant.dt)[:2]
     np.testing.assert_allclose(plant.step([10, 1], [5]), hold @ [10, 1, 5], rtol=1e-5)
-    np.testing.assert_allclose(dc.linearize(plant, [0, 0], [0]).A, hold[:, :2], rtol=1e-8, atol=1e-12)
+    np.testing.assert_allclose(
+        dc.linearize(plant, [0, 0], [0]).A, hold[:, :2], rtol=1e-8, atol=1e-12
+    )
     by_reverse_mode = jax.jacrev(plant.step)(jnp.zeros(2), jnp.zeros(1))
     np.testing.assert_allclose(by_reverse_mode, hold[:, :2], rtol=1e-5, atol=1e-8)
 
@@ -57,7 +67,9 @@ def test_a_stiff_plant_has_the_right_step_and_jacobian_even_at_rest(inductance, 
 def test_derivatives_reach_parameters_and_captured_values(x64):
     def end(length, push):
         f = lambda x, u, p: swing(x, u + push, p)
-        plant = dc.continuous(f, dt=0.1, states=2, inputs=1, params={"length": length, "inertia": 1})
+        plant = dc.continuous(
+            f, dt=0.1, states=2, inputs=1, params={"length": length, "inertia": 1}
+        )
         return plant.step(jnp.array([1.0, 0.5]), jnp.zeros(1))[1]
 
     expected = differences(lambda v: end(*map(float, v)), [0.8, 0.3])

@@ -8,7 +8,11 @@ import dcontrol as dc
 from experiments import four_disk
 from tests.common import differences, linear_plant, pendulum
 
-A, B, C = np.array([[0.9, 0.3, 0], [-0.2, 0.8, 0.4], [0, 0, 1.02]]), np.array([[0], [0.5], [1]]), np.array([[1, 0, 0.5]])
+A, B, C = (
+    np.array([[0.9, 0.3, 0], [-0.2, 0.8, 0.4], [0, 0, 1.02]]),
+    np.array([[0], [0.5], [1]]),
+    np.array([[1, 0, 0.5]]),
+)
 EYE = np.eye(3)
 
 
@@ -69,7 +73,14 @@ def test_lqr_with_integral_action_on_the_nonlinear_plant(continuous, delay):
     trim = dc.trim(plant, fix={"angle": 0.2})
     system = dc.linearize(plant, trim.x, trim.u, continuous)
     design = dc.lqr(system, np.eye(2), 0.1, integral=30, integrate=["angle"])
-    found = dc.simulate(plant, design.policy(trim), [2 * np.pi, 0], steps=600, disturbance=1, reference={"angle": -0.1})
+    found = dc.simulate(
+        plant,
+        design.policy(trim),
+        [2 * np.pi, 0],
+        steps=600,
+        disturbance=1,
+        reference={"angle": -0.1},
+    )
     np.testing.assert_allclose(found.x[-1], [2 * np.pi - 0.1, 0], atol=1e-4)
     if not continuous:
         assert dc.margins(plant, design.policy(trim)).spectral_radius == pytest.approx(
@@ -89,6 +100,8 @@ def test_the_lqg_policy_has_the_cost_that_was_promised(options):
     trim = dc.trim(plant)
     design = dc.lqg(dc.linearize(plant, trim.x, trim.u), EYE, 1, EYE, 1, **options)
     run = dc.simulate(plant, design.policy(trim), np.zeros((200, 3)), steps=1000)
-    assert np.mean((run.x[:, 101:] ** 2).sum(2) + run.u[:, 100:, 0] ** 2) == pytest.approx(design.cost, rel=0.02)
+    assert np.mean((run.x[:, 101:] ** 2).sum(2) + run.u[:, 100:, 0] ** 2) == pytest.approx(
+        design.cost, rel=0.02
+    )
     with pytest.raises(dc.InputError, match="does not give its state"):
         dc.lqr(design.system, EYE, 1).policy(trim)

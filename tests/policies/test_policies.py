@@ -41,7 +41,9 @@ def test_on_a_linear_plant_it_starts_as_the_lqr_with_an_exact_model():
     A, B, S = np.array([[1.1, 50.0], [0, 0.9]]), np.array([[0], [1e-3]]), np.array([[0.01], [0.0]])
     cost = lambda x, u: x[0] ** 2 + 1e3 * x[1] ** 2 + 0.1 * u @ u + 2 * x @ S @ u
     plant = linear_plant(A, B, dt=0.1, discrete=True)
-    policy = dc.LatentLQR(dc.Task(plant, cost=cost, start=dc.uniform([-5, -0.1], [5, 0.1]), horizon=80))
+    policy = dc.LatentLQR(
+        dc.Task(plant, cost=cost, start=dc.uniform([-5, -0.1], [5, 0.1]), horizon=80)
+    )
     y, inputs = np.array([3.0, 0.05]), np.array([[-20.0], [5.0], [-9.0]])
     state, u = policy.step(policy.init(y), y)
     np.testing.assert_allclose(u, -dc.dare(A, B, np.diag([1, 1e3]), 0.1, S).K @ y, rtol=1e-4)
@@ -54,7 +56,7 @@ def test_the_gradient_reaches_the_weights_through_the_riccati_equation(x64):
     policy, x0 = dc.LatentLQR(task, latent=3), np.array([[0.1, 0.0]])
     program = dc.compile(task, policy)
     nudged = lambda d: eqx.tree_at(lambda p: p.model.G, policy, policy.model.G + d)
-    expected = (program.cost(nudged(1e-6), x0) - program.cost(nudged(-1e-6), x0)) / 2e-6
+    expected = float(program.cost(nudged(1e-6), x0) - program.cost(nudged(-1e-6), x0)) / 2e-6
     assert abs(expected) > 1e-3
     assert program.value_and_grad(policy, x0)[1].model.G.item() == pytest.approx(expected, rel=1e-4)
 
@@ -62,16 +64,19 @@ def test_the_gradient_reaches_the_weights_through_the_riccati_equation(x64):
 def test_integral_action_is_on_where_the_holding_input_moves():
     task = motor.task()
     policy, loaded = dc.LatentLQR(task), task.plant.replace(params={"load": 0.04})
-    assert dc.simulate(loaded, policy, [0, 0], steps=200, reference=[250]).y[-1] == pytest.approx(250)
+    assert dc.simulate(loaded, policy, [0, 0], steps=200, reference=[250]).y[-1] == pytest.approx(
+        250
+    )
     assert dc.LatentLQR(balancing(vary={"length": (0.9, 1.1)})).integral.size == 0
 
 
 @pytest.mark.parametrize("kind", [dc.LatentLQR, dc.MLP])
 def test_angles_wrap_and_inputs_are_limited(kind):
-    policy = kind(balancing())
+    policy = kind(balancing(pendulum(input_limits=(-1, 1))))
     act = lambda y: policy.step(policy.init(y), y)[1]
     np.testing.assert_allclose(act([0.1 + 4 * np.pi, 0.0]), act([0.1, 0.0]), rtol=1e-3)
-    assert act([1.0, 1.0]) == -6
+    inputs = jax.vmap(act)(np.random.default_rng(0).normal(size=(200, 2)))
+    assert (inputs.min(), inputs.max()) == (-1, 1)
     assert dc.margins(pendulum(dt=0.002), policy.replace(dt=0.002)).stable
 
 
@@ -86,7 +91,9 @@ def test_pid_follows_its_equation():
 def test_pid_does_not_wind_up():
     plant = linear_plant([[-1]], [[1]], dt=0.05, input_limits=(-1, 1))
     reference = np.r_[np.full(400, 5.0), np.full(60, 0.5)]
-    run = lambda **k: dc.simulate(plant, dc.PID(2, 4, dt=0.05, **k), [0], steps=460, reference=reference)
+    run = lambda **k: dc.simulate(
+        plant, dc.PID(2, 4, dt=0.05, **k), [0], steps=460, reference=reference
+    )
     assert run(limits=(-1, 1)).y[-1] == pytest.approx(0.5, abs=0.02)
     assert run().y[-1] == pytest.approx(1)
 

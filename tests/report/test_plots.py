@@ -20,7 +20,11 @@ def test_names_stay_text_in_every_plot(tmp_path):
         assert (tmp_path / f"{i}.png").stat().st_size > 10_000
 
 
-@pytest.mark.parametrize("loop", [dc.tf(2, [1, 3, 3, 1]), dc.tf(1, [1, 0], delay=1), dc.tf(3, [1, -1], dt=1)])
+@pytest.mark.parametrize(
+    "loop", [dc.tf(2, [1, 3, 3, 1]), dc.tf(1, [1, 0], delay=1), dc.tf(3, [1, -1], dt=1)]
+)
 def test_the_bode_plot_shows_the_loop(loop):
     w, decibels = dc.margins(loop).plot().axes[0].lines[0].get_data()
-    np.testing.assert_allclose(10 ** (decibels / 20), np.abs(loop.frequency_response(w)[:, 0, 0]), rtol=1e-6)
+    np.testing.assert_allclose(
+        10 ** (decibels / 20), np.abs(loop.frequency_response(w)[:, 0, 0]), rtol=1e-6
+    )

@@ -75,7 +75,7 @@ def test_compile_equals_plain_vmap_and_scan(batch, x64):
     value, (gradient, of_start) = jax.value_and_grad(plain, (0, 1))(policy, x0)
     for call in (program.value_and_grad, jax.jit(lambda p, x: program.value_and_grad(p, x))):
         found = call(policy, x0)
-        assert found[0] == pytest.approx(value, rel=1e-12)
+        assert float(found[0]) == pytest.approx(float(value), rel=1e-12)
         np.testing.assert_allclose(found[1].gain, gradient.gain, rtol=1e-10)
     np.testing.assert_allclose(jax.grad(program.cost, 1)(policy, x0), of_start, rtol=1e-9)
 
@@ -106,6 +106,47 @@ def test_new_numbers_compile_nothing():
     assert not traces
 
 
+@pytest.mark.parametrize("ours_first", [True, False])
+def test_numpy_constants_serve_in_both_precisions(ours_first):
+    rates, order, gain = np.array([0.1, 0.3]), np.array([1, 0]), np.array(0.7)
+
+    class Own:
+        def init(self, y):
+            return rates * y
+
+        def step(self, state, y):
+            return rates * y, -gain * (y + state)[:1]
+
+    f = lambda x, u, p: p["a"] * rates * x[order] + gain * u[0]
+    plant = dc.discrete(f, dt=1, states=2, inputs=1, params={"a": [1, 2]}, input_limits=(-9, 9))
+    trim, pid = dc.trim(plant), dc.PID([[1, 0]], dt=1)
+
+    @jax.jit
+    def theirs(x):
+        x = dc.simulate(plant, Own(), x + trim.x, steps=2).x[-1]
+        u = jnp.clip(pid.step(pid.init(x), x)[1], *plant.input_limits)
+        return f(plant.step(x, u), trim.u, plant.params) * plant.params["a"] * pid.kp[0]
+
+    def ours(x):
+        x = dc.simulate(plant, Own(), x, steps=2).x[-1]
+        x = dc.simulate(plant, pid, x, steps=1).x[-1]
+        assert dc.margins(plant, Own(), at=trim).stable and x.dtype == np.float64
+        return plant.step(x, trim.u) * [1, 0]
+
+    first, second = (g(np.ones(2)) for g in ((ours, theirs) if ours_first else (theirs, ours)))
+    np.testing.assert_allclose(first, second, rtol=1e-5)
+
+
+def test_a_policy_object_that_changes_is_not_served_from_old_compiled_code():
+    class Own:
+        init = staticmethod(lambda y: ())
+        step = lambda self, state, y: (state, -self.gain * y)
+
+    plant, policy = linear_plant([[1]], [[1]], dt=1, discrete=True), Own()
+    for policy.gain, stable in ((0.5, True), (3.0, False)):
+        assert dc.margins(plant, policy).stable == stable
+
+
 def test_an_easy_plant_gets_one_step_and_a_stiff_one_an_implicit_method():
     easy = dc.compile(balancing(), Linear(GAIN)).task.plant.integrator
     assert (easy.scheme, easy.substeps) == (RK4, 1)
@@ -126,7 +167,11 @@ def test_the_chosen_integration_is_within_a_thousandth(A):
     exact = [np.array([1.0, 0])]
     for u in inputs:
         field = lambda t, x, u=u: A @ x + [0, 5000 * u[0]]
-        exact.append(scipy.integrate.solve_ivp(field, (0, 0.01), exact[-1], "LSODA", rtol=1e-9, atol=1e-11).y[:, -1])
+        exact.append(
+            scipy.integrate.solve_ivp(
+                field, (0, 0.01), exact[-1], "LSODA", rtol=1e-9, atol=1e-11
+            ).y[:, -1]
+        )
     assert np.all(np.abs(found - exact).max(0) < 1e-3 * np.ptp(exact, axis=0))
 
 
@@ -136,7 +181,9 @@ def test_evaluate():
     good = dc.evaluate(task, Linear(np.array([[0.5]])), episodes=4000)
     assert good.cost == pytest.approx(1.025 / 3 / 0.75, rel=0.05)
     assert (good.settled, good.diverged) == (1, 0)
-    assert dc.evaluate(task, Linear(np.zeros((1, 1))), episodes=4000).settled == pytest.approx(0.1, abs=0.02)
+    assert dc.evaluate(task, Linear(np.zeros((1, 1))), episodes=4000).settled == pytest.approx(
+        0.1, abs=0.02
+    )
     bad = dc.evaluate(task, Linear(np.array([[-2.0]])), episodes=4000)
     assert (bad.cost, bad.settled, bad.diverged) == (np.inf, 0, 1)
 
@@ -146,7 +193,7 @@ def test_evaluate():
     [
         (dc.PID(1, dt=0.1), {}, "made for dt = 0.1"),
         (lambda y: y, {}, r"`policy` must return a vector of shape \(1,\)"),
-        (dc.PID(1, dt=0.02), {}, "`policy` gives inputs of shape"),
+        (dc.PID(1, dt=0.02), {}, "`policy` must return a vector"),
         (lambda y: 0.0, {"x0": [np.nan, 0]}, "`x0` contains NaN"),
         (lambda y: 0.0, {"x0": [0, 0, 0]}, "`x0` must have shape"),
         (lambda y: 0.0, {"reference": [0, 0]}, "`reference` needs a policy"),
