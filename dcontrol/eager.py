@@ -67,32 +67,50 @@ def precise(function: Callable[P, T]) -> Callable[P, T]:
 
 _ARRAYS = (jax.Array, np.ndarray, np.generic)
 
+_TUNING = {"xla_cpu_prefer_vector_width": 512}
+"""XLA stops at 256 bits unless asked. It takes options only for a call at the top level."""
 
-def jit(function: Callable[P, T]) -> Callable[P, T]:
-    """`jax.jit`, with every leaf that is no array as a static argument. Positional arguments only.
 
-    NumPy arrays go in as new views. JAX remembers the precision in which it first saw such an
+@jax.tree_util.register_pytree_node_class
+class Flat:
+    """A tree as its arrays and a hashable rest. A call is much cheaper to make with one of these.
+
+    NumPy arrays are held as new views. JAX remembers the precision in which it first saw such an
     object, and would fail when a user's float32 code and our float64 code share one.
     """
 
-    def flat(static: tuple[Any, tuple[Any, ...]], arrays: list[Any]) -> T:
-        structure, others = static
-        leaves = [
-            array if other is None else other for array, other in zip(arrays, others, strict=True)
-        ]
-        return function(*structure.unflatten(leaves))  # pyright: ignore[reportCallIssue]
+    def __init__(self, tree: Any) -> None:
+        leaves, structure = jax.tree.flatten(tree)
+        others = tuple(None if isinstance(leaf, _ARRAYS) else leaf for leaf in leaves)
+        self.rest = (structure, others)
+        arrays = (leaf for leaf, other in zip(leaves, others, strict=True) if other is None)
+        self.arrays = [a.view() if type(a) is np.ndarray else a for a in arrays]
 
-    flat.__name__ = function.__name__
-    compiled = jax.jit(flat, static_argnums=0)
+    def tree(self) -> Any:
+        (structure, others), arrays = self.rest, iter(self.arrays)
+        return structure.unflatten([next(arrays) if leaf is None else leaf for leaf in others])
+
+    def tree_flatten(self) -> tuple[list[Any], Any]:
+        return self.arrays, self.rest
+
+    @classmethod
+    def tree_unflatten(cls, rest: Any, arrays: Any) -> "Flat":
+        flat = object.__new__(cls)
+        flat.rest, flat.arrays = rest, arrays
+        return flat
+
+
+def jit(function: Callable[P, T]) -> Callable[P, T]:
+    """`jax.jit`, with every leaf that is no array as a static argument. It takes no keywords."""
+
+    def call(flat: Any) -> T:
+        return function(*flat.tree())  # pyright: ignore[reportCallIssue]
+
+    call.__name__ = function.__name__
+    inner, outer = jax.jit(call), jax.jit(call, compiler_options=_TUNING)
 
     @functools.wraps(function)
     def wrapped(*args: Any) -> T:
-        leaves, structure = jax.tree.flatten(args)
-        others = tuple(None if isinstance(leaf, _ARRAYS) else leaf for leaf in leaves)
-        arrays = [
-            None if other is not None else leaf.view() if type(leaf) is np.ndarray else leaf
-            for leaf, other in zip(leaves, others, strict=True)
-        ]
-        return compiled((structure, others), arrays)
+        return (outer if is_eager() else inner)(Flat(args))
 
     return wrapped  # pyright: ignore[reportReturnType]

@@ -1,8 +1,8 @@
 """Dense linear algebra for the iterations in this package, on NumPy or JAX arrays alike.
 
-NumPy serves eager calls, which then need no compilation. A matrix is the first two axes of an
-array. Small JAX matrices may carry batch axes behind those, and are then handled by elementwise
-operations that run along the batch: a call to LAPACK for each would cost more than its arithmetic.
+NumPy serves eager calls, which then need no compilation. Small JAX matrices are handled by
+elementwise operations: XLA compiles a loop of those into one kernel, while a call to LAPACK or a
+matrix kernel would cost more than its arithmetic.
 """
 
 import functools
@@ -32,44 +32,49 @@ def product(*factors: Any) -> Any:
 
 
 def _product(a: Any, b: Any) -> Any:
-    if a.ndim == 2 and max(*a.shape, *b.shape) > SMALL:
+    if max(*a.shape, *b.shape) > SMALL:
         return jnp.matmul(a, b, precision="highest")
-    if a.ndim == 2:
-        return (a[:, :, None] * b[None]).sum(1)
     return functools.reduce(jnp.add, (a[:, k, None] * b[None, k] for k in range(a.shape[1])))
-
-
-def transpose(a: Any) -> Any:
-    return a.swapaxes(0, 1)
 
 
 def symmetric(a: Any) -> Any:
     """The symmetric part."""
-    return (a + transpose(a)) / 2
+    return (a + a.T) / 2
 
 
 def identity(like: Any) -> Any:
-    """The identity, in the shape of the square matrices `like`."""
-    eye = np.eye(len(like), dtype=like.dtype)
-    if module(like) is np:
-        return eye
-    return jnp.broadcast_to(eye.reshape(*eye.shape, *[1] * (like.ndim - 2)), like.shape)
+    return module(like).eye(len(like), dtype=like.dtype)
+
+
+def fold(combine: str, a: Any, axis: int | None = None) -> Any:
+    """Reduce by "add", "maximum" or "minimum", along an axis or over a whole matrix.
+
+    For a small JAX matrix this is unrolled: each reduction in a compiled program costs every call
+    of it half a microsecond of set-up, and a solver has dozens.
+    """
+    if module(a) is np:
+        return getattr(np, combine).reduce(a, axis)
+    if max(a.shape) > SMALL:
+        result = getattr(jnp, {"add": "sum"}.get(combine, combine[:3]))(a, axis)
+        return result if combine == "add" else jnp.where(jnp.isnan(a).any(axis), jnp.nan, result)
+    if axis is None:
+        return fold(combine, fold(combine, a, 0), 0)
+    parts = (lax.index_in_dim(a, i, axis, False) for i in range(a.shape[axis]))
+    return functools.reduce(getattr(jnp, combine), parts)
 
 
 def diagonal(a: Any) -> Any:
-    return a.diagonal() if module(a) is np else jnp.where(identity(a) > 0, a, 0).sum(1)
+    return fold("add", a * identity(a), 0)
 
 
 def largest(a: Any) -> Any:
     """The largest magnitude of an entry; NaN if any is NaN."""
-    if module(a) is np:
-        return np.abs(a).max()
-    return jnp.where(jnp.isnan(a).any((0, 1)), jnp.nan, jnp.abs(a).max((0, 1)))
+    return fold("maximum", abs(a))
 
 
 def norm(a: Any) -> Any:
     """The Frobenius norm."""
-    return np.vdot(a, a) ** 0.5 if module(a) is np else jnp.sqrt((a * a).sum((0, 1)))
+    return np.vdot(a, a) ** 0.5 if module(a) is np else jnp.sqrt(fold("add", a * a))
 
 
 def solve(a: Any, b: Any) -> Any:
@@ -77,18 +82,23 @@ def solve(a: Any, b: Any) -> Any:
     size = a.shape[0]
     if size == 1:
         return b / a
+    if module(a, b) is np and size > 32:  # SciPy's BLAS threads would fight with NumPy's.
+        try:
+            return np.linalg.solve(a, b)
+        except np.linalg.LinAlgError:
+            return b * np.nan
     if module(a, b) is np:
         *_, x, singular = lapack.dgesv(a, b)  # pyright: ignore[reportAttributeAccessIssue]
         return x * np.nan if singular else x
-    if a.ndim == 2 and size > SMALL:
+    if size > SMALL:
         return jnp.linalg.solve(a, b)
-    rows = jnp.arange(size).reshape(size, *[1] * (a.ndim - 1))
+    rows = jnp.arange(size)[:, None]
 
     def eliminate(k: Any, table: Any) -> Any:
         column = lax.dynamic_slice_in_dim(table, k, 1, axis=1)
         height = jnp.where(rows >= k, jnp.abs(column), -1)
-        best = jnp.where(height == height.max(0, keepdims=True), rows, size).min(0, keepdims=True)
-        pivot = jnp.where(rows == best, table, 0).sum(0, keepdims=True)
+        best = fold("minimum", jnp.where(height == fold("maximum", height), rows, size - 1))
+        pivot = lax.dynamic_slice_in_dim(table, best, 1, axis=0)
         table = jnp.where(rows == best, lax.dynamic_slice_in_dim(table, k, 1, axis=0), table)
         pivot = pivot / lax.dynamic_slice_in_dim(pivot, k, 1, axis=1)
         column = lax.dynamic_slice_in_dim(table, k, 1, axis=1)
@@ -105,41 +115,35 @@ def repeat(count: Any, update: Callable[[Any, Any], Any], state: Any) -> Any:
 
 
 def iterate(active: Callable[[Any], Any], update: Callable[[Any], Any], state: tuple) -> Any:
-    """A while loop that leaves each sample of a trailing batch alone once it is not `active`."""
-    if module(*state) is np:
-        while active(state):
-            state = update(state)
-        return state
-
-    def body(old: Any) -> Any:
-        new, going = update(old), active(old)
-        if going.ndim == 0:
-            return new
-        return jax.tree.map(
-            lambda a, b: jnp.where(jnp.broadcast_to(going, a.shape), a, b), new, old
-        )
-
-    return lax.while_loop(lambda state: active(state).any(), body, state)
+    """`state = update(state)` while `active(state)`."""
+    if module(*state) is jnp:
+        return lax.while_loop(active, update, state)
+    while active(state):
+        state = update(state)
+    return state
 
 
-def batch_last(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Under `vmap`, hand small matrices to `function` with the batch as their last axis."""
+def as_one_kernel(function: Callable[..., Any]) -> Callable[..., Any]:
+    """An iterative solver, arranged for the CPU. It must not be differentiated.
+
+    Inside a loop, XLA runs the steps of a small solver in order on one thread; at the top level it
+    hands them between threads, which takes ten times as long as they do. A batch is solved one
+    problem at a time, so that each stays in cache and stops when it has converged.
+    """
+
+    def once(*args: Any) -> Any:
+        blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(function, *args))
+        pending = lax.optimization_barrier(jnp.array(True))
+
+        def body(state: Any) -> Any:
+            return jnp.array(False), state[1], function(*state[1])
+
+        return lax.while_loop(lambda state: state[0], body, (pending, args, blank))[2]
 
     def call(*args: Any) -> Any:
-        if module(*args) is np or any(max(a.shape) > SMALL for a in args):
+        if module(*args) is np or jax.default_backend() != "cpu":
             return function(*args)
-        mapped = jax.custom_batching.custom_vmap(function)
-
-        @mapped.def_vmap
-        def _(size: int, batched: Any, *args: Any) -> tuple[Any, Any]:
-            args = tuple(
-                jnp.moveaxis(a, 0, -1) if b else jnp.broadcast_to(a[..., None], (*a.shape, size))
-                for a, b in zip(args, batched, strict=True)
-            )
-            results = jax.tree.map(lambda a: jnp.moveaxis(a, -1, 0), mapped(*args))
-            return results, jax.tree.map(lambda _: True, results)
-
-        return mapped(*args)
+        return jax.custom_batching.sequential_vmap(once)(*map(jnp.asarray, args))
 
     return call
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from jax import Array
 
-from .dense import identity, iterate, module, norm, product, solve, symmetric, transpose
+from .dense import identity, iterate, module, norm, product, solve, symmetric
 
 
 class Doubled(NamedTuple):
@@ -33,7 +33,7 @@ def _run(update: Callable[..., tuple[Array, ...]], state: tuple[Array, ...]) -> 
         new = update(*carry[2:])
         return (carry[0] + 1, norm(new[0]), *new)
 
-    start = (module(A).zeros(A.shape[2:], np.int32), module(A).ones(A.shape[2:], A.dtype), *state)
+    start = (module(A).zeros((), np.int32), module(A).ones((), A.dtype), *state)
     steps, size, *_, X = iterate(
         lambda c: (c[0] < most) & (c[1] > small) & module(A).isfinite(c[1]), step, start
     )
@@ -49,8 +49,8 @@ def riccati_doubling(A: Array, G: Array, H: Array) -> Doubled:
         both = product(A, solved)
         return (
             both[:, :size],
-            symmetric(G + product(both[:, size:], transpose(A))),
-            symmetric(H + product(transpose(A), product(H, solved[:, :size]))),
+            symmetric(G + product(both[:, size:], A.T)),
+            symmetric(H + product(A.T, product(H, solved[:, :size]))),
         )
 
     return _run(update, (A, G, H))
@@ -60,22 +60,21 @@ def stable_lyapunov(A: Array, H: Array, discrete: bool) -> Doubled:
     """X = A'XA + H, or A'X + XA + H = 0, for a stable A and any H."""
     if not discrete:
         eye = identity(A)
-        shift = cayley_shift(A)[None, None]
+        shift = cayley_shift(A)
         inverse = solve(A - shift * eye, eye)
-        A, H = eye + 2 * shift * inverse, 2 * shift * product(transpose(inverse), H, inverse)
-    return _run(lambda A, X: (product(A, A), X + product(transpose(A), X, A)), (A, H))
+        A, H = eye + 2 * shift * inverse, 2 * shift * product(inverse.T, H, inverse)
+    return _run(lambda A, X: (product(A, A), X + product(A.T, X, A)), (A, H))
 
 
 def cayley_riccati(A: Array, G: Array, H: Array, shift: Array) -> tuple[Array, Array, Array]:
     """The discrete equation with the same stabilising solution as A'X + XA - XGX + H = 0."""
     eye = identity(A)
-    shift = shift[None, None]
     inverse = solve(A - shift * eye, eye)
-    weighted = product(transpose(inverse), H)
+    weighted = product(inverse.T, H)
     coupled = solve(A - shift * eye + product(G, weighted), eye)
     return (
         eye + 2 * shift * coupled,
-        symmetric(2 * shift * product(coupled, G, transpose(inverse))),
+        symmetric(2 * shift * product(coupled, G, inverse.T)),
         symmetric(2 * shift * product(weighted, coupled)),
     )
 
@@ -84,7 +83,7 @@ def cayley_shift(A: Array, G: Array | None = None, H: Array | None = None) -> Ar
     """The geometric mean of bounds on the fastest and slowest poles, which converges fastest."""
     if G is not None and H is not None:
         join = module(A).concatenate
-        A = join([join([A, -G], 1), join([-H, -transpose(A)], 1)])
+        A = join([join([A, -G], 1), join([-H, -A.T], 1)])
     fastest = norm(A)
     slowest = 1 / norm(solve(A, identity(A)))
     floor = fastest * np.finfo(A.dtype).eps ** 0.5

@@ -12,7 +12,7 @@ from jaxtyping import ArrayLike, Float
 from ..eager import is_eager, precise
 from ..errors import SolveError
 from . import matrices
-from .dense import batch_last, iterate, largest, module, product, repeat
+from .dense import as_one_kernel, iterate, largest, module, product, repeat
 from .doubling import stable_lyapunov
 from .tiered import Tiered
 
@@ -25,9 +25,9 @@ def _operator(A: Array, X: Array, discrete: bool) -> Array:
 def _by_doubling(A: Any, Q: Any, discrete: bool) -> Any:
     def solve(A: Any, Q: Any) -> Any:
         result = stable_lyapunov(A, Q, discrete)
-        return module(A).where(result.converged[None, None], result.X, np.nan)
+        return module(A).where(result.converged, result.X, np.nan)
 
-    return batch_last(solve)(A.T, Q)
+    return as_one_kernel(solve)(A.T, Q)
 
 
 def _by_eigenvectors(A: Any, Q: Any, discrete: bool) -> Any:

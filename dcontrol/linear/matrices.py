@@ -8,7 +8,7 @@ import numpy as np
 from .. import checks
 from ..eager import is_eager
 from ..errors import InputError
-from .dense import largest, module
+from .dense import diagonal, fold, largest, module
 
 
 def matrix(value: Any, name: str, rows: int | None = None, columns: int | None = None) -> Any:
@@ -37,9 +37,9 @@ def square(value: Any, name: str, *, empty: bool = False) -> Any:
 def is_symmetric(a: Any) -> Any:
     """Symmetric to within the rounding of a product in float32, entry by entry."""
     xp = module(a)
-    size, top, skew = xp.sqrt(xp.abs(xp.diagonal(a))), largest(a), a - a.T
+    size, top, skew = xp.sqrt(xp.abs(diagonal(a))), largest(a), a - a.T
     slack = 1e-4 * (xp.abs(a) + size[:, None] * size[None]) + 100 * xp.finfo(a.dtype).eps * top
-    return xp.all(xp.abs(skew) <= slack)
+    return fold("maximum", xp.abs(skew) - slack) <= 0
 
 
 def weight(value: Any, name: str, size: int) -> Any:

@@ -13,7 +13,7 @@ from jaxtyping import Bool, Float
 from ..eager import is_eager, precise
 from ..errors import SolveError
 from . import matrices
-from .dense import batch_last, module, product, symmetric
+from .dense import as_one_kernel, largest, module, product, symmetric
 from .diagnosis import why_no_solution
 from .lyapunov import stable_solution
 from .stabilizing import Equation, gain, stabilizing_solution, stage_weight
@@ -31,36 +31,40 @@ class RiccatiSolution(eqx.Module):
         return f"RiccatiSolution(ok={self.ok},\nP=\n{self.P},\nK=\n{self.K})"
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
-def _cost_to_go(equation: Equation, discrete: bool) -> Array:
-    return batch_last(functools.partial(stabilizing_solution, discrete=discrete))(*equation)
-
-
-@_cost_to_go.defjvp
-def _cost_to_go_jvp(
-    discrete: bool, primals: tuple[Equation], tangents: tuple[Equation]
-) -> tuple[Array, Array]:
-    # K minimises, so to first order it stays fixed and only a Lyapunov equation is left.
-    (equation,), (change,) = primals, tangents
-    P = _cost_to_go(equation, discrete)
-    K, _ = gain(equation, P, discrete)
-    closed = equation.A - product(equation.B, K)
-    moved = product(product(closed.T, P) if discrete else P, change.A - product(change.B, K))
-    source = symmetric(2 * moved + stage_weight(change, K))
-    return P, symmetric(stable_solution(closed.T, source, discrete))
-
-
-def _solution(A: Any, B: Any, Q: Any, R: Any, S: Any, discrete: bool) -> tuple[Any, ...]:
+def _checked_solution(A: Any, B: Any, Q: Any, R: Any, S: Any, discrete: bool) -> tuple[Any, Any]:
     xp = module(A)
     valid = xp.where(matrices.is_symmetric(Q) & matrices.is_symmetric(R), 1, xp.nan)
     equation = Equation(A, B, symmetric(Q) * valid.astype(Q.dtype), symmetric(R), S)
-    if xp is np:
-        P = stabilizing_solution(*equation, discrete=discrete)
-    else:
-        P = _cost_to_go(equation, discrete)
+    P = stabilizing_solution(*equation, discrete=discrete)
     K, _ = gain(equation, P, discrete)
-    ok = xp.isfinite(K).all()
-    return xp.where(ok, P, xp.nan), K, ok
+    return xp.where(xp.isfinite(largest(K)), P, xp.nan), K
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
+def _differentiable(equation: Equation, discrete: bool) -> tuple[Array, Array]:
+    return as_one_kernel(functools.partial(_checked_solution, discrete=discrete))(*equation)
+
+
+@_differentiable.defjvp
+def _jvp(discrete: bool, primals: tuple[Equation], tangents: tuple[Equation]) -> tuple[Any, Any]:
+    # K minimises, so to first order it stays fixed and only a Lyapunov equation is left.
+    (equation,), (change,) = primals, tangents
+    P, K = _differentiable(equation, discrete)
+    equation, change = (e._replace(R=symmetric(e.R)) for e in (equation, change))
+    closed = equation.A - product(equation.B, K)
+    moved = product(product(closed.T, P) if discrete else P, change.A - product(change.B, K))
+    source = symmetric(2 * moved + stage_weight(change, K))
+    dP = symmetric(stable_solution(closed.T, source, discrete))
+    _, dK = jax.jvp(lambda *at: gain(*at, discrete)[0], (equation, P), (change, dP))  # pyright: ignore[reportCallIssue]
+    return (P, K), (dP, dK)
+
+
+def _solution(*parts: Any, discrete: bool) -> tuple[Any, ...]:
+    if module(*parts) is np:
+        P, K = _checked_solution(*parts, discrete=discrete)
+    else:
+        P, K = _differentiable(Equation(*parts), discrete)
+    return P, K, P[0, 0] == P[0, 0]
 
 
 _solve = Tiered(_solution)

@@ -16,6 +16,7 @@ from jax import Array
 from . import doubling, wide
 from .dense import (
     diagonal,
+    fold,
     identity,
     iterate,
     largest,
@@ -24,7 +25,6 @@ from .dense import (
     repeat,
     solve,
     symmetric,
-    transpose,
 )
 
 _MOST_PASSES = 5
@@ -41,15 +41,15 @@ class Equation(NamedTuple):
 def gain(equation: Equation, X: Array, discrete: bool) -> tuple[Array, Array]:
     """The feedback gain for the cost-to-go X, and the weight on departing from it."""
     A, B, _, R, S = equation
-    BX = product(transpose(B), X)
+    BX = product(B.T, X)
     weight = R + product(BX, B) if discrete else R
-    return solve(weight, (product(BX, A) if discrete else BX) + transpose(S)), weight
+    return solve(weight, (product(BX, A) if discrete else BX) + S.T), weight
 
 
 def stage_weight(equation: Equation, K: Array) -> Array:
     """The stage cost as a quadratic form of x, under u = -K x."""
     _, _, Q, R, S = equation
-    return Q + product(transpose(K), R, K) - 2 * symmetric(product(S, K))
+    return Q + product(K.T, R, K) - 2 * symmetric(product(S, K))
 
 
 def _correction_equation(equation: Equation, X: Array, discrete: bool) -> tuple[Array, ...]:
@@ -57,8 +57,8 @@ def _correction_equation(equation: Equation, X: Array, discrete: bool) -> tuple[
     K, weight = gain(equation, X, discrete)
     closed = equation.A - product(equation.B, K)
     moved = product(X, closed)
-    change = product(transpose(closed), moved) - X if discrete else 2 * moved
-    G = product(equation.B, solve(weight, transpose(equation.B)))
+    change = product(closed.T, moved) - X if discrete else 2 * moved
+    G = product(equation.B, solve(weight, equation.B.T))
     return closed, symmetric(G), symmetric(change + stage_weight(equation, K))
 
 
@@ -69,7 +69,7 @@ def _exact_residual(equation: Equation, X: Array, discrete: bool) -> tuple[Array
     closed = wide.total(A, wide.times(-B, K))
     moved, cross = wide.times(X, closed), wide.times(-S, K)
     change = (wide.times(closed.T, moved), -X) if discrete else (moved, moved.T)
-    effort = wide.times(transpose(K), wide.times(R, K))
+    effort = wide.times(K.T, wide.times(R, K))
     return closed.rounded, symmetric(wide.total(*change, effort, cross, cross.T, Q).rounded)
 
 
@@ -78,12 +78,12 @@ def _balance(equation: Equation, discrete: bool) -> tuple[Equation, Array, Array
     A, B, Q, R, S = equation
     xp = module(A)
     a, b, q = xp.abs(A), xp.abs(B), xp.abs(Q)
-    r = xp.abs(diagonal(R)) + (diagonal(product(transpose(b), q, b)) if discrete else 0)
-    g = product(b / xp.where(r > 0, r, 1)[None], transpose(b))
+    r = xp.abs(diagonal(R)) + (diagonal(product(b.T, q, b)) if discrete else 0)
+    g = product(b / xp.where(r > 0, r, 1)[None], b.T)
 
     def sweep(_: int, d: Array) -> Array:
-        row = (a * d[None] + g / d[None]).sum(1) / d
-        column = (a / d[:, None] + q * d[:, None]).sum(0) * d
+        row = fold("add", a * d[None] + g / d[None], 1) / d
+        column = fold("add", a / d[:, None] + q * d[:, None], 0) * d
         return d * xp.where((row > 0) & (column > 0), xp.sqrt(xp.sqrt(row / column)), 1)
 
     d = repeat(8, sweep, xp.ones_like(a[0]))
@@ -107,13 +107,13 @@ def stabilizing_solution(*matrices: Array, discrete: bool) -> Array:
     """X for (A, B, Q, R, S), or NaN where there is none that rounding leaves beyond doubt."""
     equation, units, size = _balance(Equation(*matrices), discrete)
     xp, precision = module(equation.A), np.finfo(equation.A.dtype)
-    eye, flags = identity(equation.A), xp.zeros(size.shape, np.int32)
+    eye, flags = identity(equation.A), xp.zeros((), np.int32)
 
     def newton(passes: Array, X: Array, closed: Array, residual: Array) -> tuple[Array, ...]:
         step = doubling.stable_lyapunov(closed, residual, discrete)
         error = largest(step.X) / (largest(X) + precision.eps * size)
         error = xp.where(step.converged, error, xp.inf)
-        X = xp.where((error < 0.1)[None, None], X + symmetric(step.X), X)
+        X = xp.where((error < 0.1), X + symmetric(step.X), X)
         return passes + 1, X, error, step.steps
 
     def refine(state: tuple[Array, ...]) -> tuple[Array, ...]:
@@ -127,7 +127,7 @@ def stabilizing_solution(*matrices: Array, discrete: bool) -> Array:
     def above(tolerance: float) -> Callable[[tuple[Array, ...]], Array]:
         return lambda s: (s[0] < _MOST_PASSES) & (s[2] > tolerance) & xp.isfinite(largest(s[1]))
 
-    start = (flags, 0.2719 * size[None, None] * eye, size + xp.inf, flags)
+    start = (flags, 0.2719 * size * eye, size + xp.inf, flags)
     _, X, error, steps = iterate(above(precision.eps**0.4), refine, start)
     slow = steps > precision.nmant // 3
     start = (xp.where(error < 0.1, flags, _MOST_PASSES), X, xp.where(slow, error + 1, error), steps)
@@ -140,8 +140,8 @@ def stabilizing_solution(*matrices: Array, discrete: bool) -> Array:
         closed, G, residual = _correction_equation(equation, X, discrete)
         spread = product(xp.abs(X), xp.abs(equation.A) + xp.abs(closed))
         noise = 2 * precision.eps * (largest(spread) + largest(equation.Q))
-        lowered = residual - noise[None, None] * eye
+        lowered = residual - noise * eye
         return flags > 0, _doubled(closed, G, lowered, discrete).converged
 
     _, ok = iterate(lambda state: state[0], certify, (accurate & slow, accurate))
-    return xp.where(ok[None, None], X / units, xp.nan)
+    return xp.where(ok, X / units, xp.nan)

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .dense import module, product, transpose
+from .dense import fold, module, product
 
 
 class Wide(NamedTuple):
@@ -14,7 +14,7 @@ class Wide(NamedTuple):
 
     @property
     def T(self) -> "Wide":
-        return Wide(transpose(self.high), transpose(self.low))
+        return Wide(self.high.T, self.low.T)
 
     @property
     def rounded(self) -> Any:
@@ -37,7 +37,7 @@ def total(*terms: Any) -> Wide:
 
 def _leading(a: Any, axis: int, bits: int) -> Any:
     xp = module(a)
-    exponent = xp.frexp(xp.abs(a).max(axis, keepdims=True))[1]
+    exponent = xp.frexp(xp.expand_dims(fold("maximum", abs(a), axis), axis))[1]
     unit = xp.ldexp(xp.ones_like(exponent, a.dtype), xp.maximum(exponent - bits, -100))
     return xp.round(a / unit) * unit
 

@@ -24,6 +24,8 @@ def each(function: Callable[[Any], Any], items: Iterable[Any]) -> list[Any]:
             return jax.block_until_ready(function(item))
 
     first, *others = items
+    if not others:
+        return [function(first)]
     waiting = [_POOL.submit(call, item) for item in others]
     results = [call(first)]
     for future, item in zip(waiting, others, strict=True):

@@ -10,7 +10,7 @@ from jax import Array, lax
 from jaxtyping import Float
 
 from .. import checks
-from ..eager import default_float, is_eager, jit
+from ..eager import Flat, default_float, is_eager, jit
 from ..errors import InputError
 from ..model.function import has_arrays
 from ..model.policy import as_policy, is_built_in
@@ -19,8 +19,11 @@ from . import cores
 from .calibrate import calibrated
 from .rollout import Moment, noise, rollout
 
-_TILE = 256
+_TILE = 128
 """Episodes that run together on a CPU: enough to fill its vectors, few enough for its cache."""
+
+_WORTH_A_THREAD = 5e6
+"""Roughly how many operations outweigh handing a share of them to another thread."""
 
 
 def stage_cost(task: Task, now: Moment) -> Array:
@@ -55,36 +58,31 @@ class Program(eqx.Module):
         if is_built_in(policy) or not has_arrays(policy):
             checked = as_policy(policy, self.task.plant)
             policy = policy if gradient and has_arrays(policy) else checked
-        count = x0.size // n
-        on_cpu = jax.default_backend() == "cpu"
-        tiles = -(-count // _TILE) if on_cpu else 1
-        if on_cpu and is_eager() and count >= 64:
-            tiles = -(-tiles // cores.COUNT) * cores.COUNT if count > 32 * cores.COUNT else 2
-        groups = int(np.gcd(tiles, cores.COUNT)) if is_eager() else 1
-        seed = checks.seed(seed)
-        shares = [(np.int32(group), groups, tiles) for group in range(groups)]
-        if groups == 1:
-            return _share(self.task, policy, x0, seed, gradient, *shares[0])
-        return _sum(cores.each(lambda s: _share(self.task, policy, x0, seed, gradient, *s), shares))
+        count, tiles, groups = x0.size // n, 1, 1
+        if jax.default_backend() == "cpu":
+            size = 50 * n + sum(getattr(leaf, "size", 0) for leaf in jax.tree.leaves(policy))
+            if is_eager() and count * self.task.horizon * size > _WORTH_A_THREAD:
+                groups = min(cores.COUNT, max(1, count // 32))
+            tiles = groups * -(-count // (groups * _TILE))
+        job = Flat((self.task, policy, x0, checks.seed(seed), gradient, groups, tiles))
+        parts = cores.each(lambda group: _share(job, np.int32(group)), range(groups))
+        return (parts[0] if groups == 1 else _sum(parts)).tree()
 
 
 @jax.jit
-def _sum(parts: list[Any]) -> Any:
+def _sum(parts: list[Flat]) -> Flat:
     return jax.tree.map(lambda *terms: sum(terms[1:], terms[0]), *parts)
 
 
 @jit
-def _share(
-    task: Task, policy: Any, x0: Any, seed: Any, gradient: bool, group: Any, groups: int, tiles: int
-) -> Any:
-    """What one of `groups` equal shares of the batch adds to the mean, a tile at a time."""
+def _share(job: Flat, group: Array) -> Flat:
+    """What one of the equal shares of the batch adds to the mean, a tile at a time."""
+    task, policy, x0, seed, gradient, groups, tiles = job.tree()
     x0 = x0.reshape(-1, len(task.plant.states)).astype(jnp.result_type(x0, 1.0))
     count, dtype, plant = len(x0), x0.dtype, task.plant
     size = -(-count // tiles)
 
     def cost(policy: Any, tile: Array) -> Array:
-        if not is_built_in(policy):
-            policy = as_policy(policy, plant)
         rows = tile * size + jnp.arange(size)
         # Keys go by row, so that the result does not depend on how the batch is cut.
         keys = jax.vmap(lambda row: jax.random.split(jax.random.fold_in(key, row)))(rows)
@@ -92,7 +90,7 @@ def _share(
         drive = jax.vmap(lambda key: noise(plant, key, 1, task.horizon, dtype))(keys[:, 1])
         totals = rollout(
             plant,
-            policy,
+            policy if is_built_in(policy) else as_policy(policy, plant),
             episodes._replace(x0=x0[jnp.minimum(rows, count - 1)]),
             jax.tree.map(lambda a: a[:, 0], drive),
             steps=task.horizon,
@@ -104,9 +102,9 @@ def _share(
     key, each = jax.random.key(seed), tiles // groups
     one = eqx.filter_value_and_grad(cost) if gradient else cost
     if each == 1:
-        return one(policy, group)
+        return Flat(one(policy, group))
     parts = lax.map(lambda tile: one(policy, tile), group * each + jnp.arange(each))
-    return jax.tree.map(lambda a: a.sum(0), parts)
+    return Flat(jax.tree.map(lambda a: a.sum(0), parts))
 
 
 def compile(task: Task, policy: Any) -> Program:
