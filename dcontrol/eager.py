@@ -2,12 +2,16 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeAlias, TypeVar
 
 import jax
+import jax.core
 import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import get_opaque_trace_state
+
+Array: TypeAlias = Any
+"""A NumPy array in an eager call, a JAX array under a transformation. No static type says that."""
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -100,11 +104,11 @@ class Flat:
         return flat
 
 
-def jit(function: Callable[P, T]) -> Callable[P, T]:
+def jit(function: Callable[..., T]) -> Callable[..., T]:
     """`jax.jit`, with every leaf that is no array as a static argument. It takes no keywords."""
 
     def call(flat: Any) -> T:
-        return function(*flat.tree())  # pyright: ignore[reportCallIssue]
+        return function(*flat.tree())
 
     call.__name__ = function.__name__
     inner, outer = jax.jit(call), jax.jit(call, compiler_options=_TUNING)
@@ -113,4 +117,4 @@ def jit(function: Callable[P, T]) -> Callable[P, T]:
     def wrapped(*args: Any) -> T:
         return (outer if is_eager() else inner)(Flat(args))
 
-    return wrapped  # pyright: ignore[reportReturnType]
+    return wrapped

@@ -64,7 +64,7 @@ def truncated(full: dc.StateSpace, order: int) -> list[np.ndarray] | None:
 
 
 def slope(controller: list[np.ndarray], q: float) -> float:
-    """The largest relative change of the cost for a relative change of one matrix, by differences."""
+    """The largest relative change of the cost for a relative change of one matrix."""
     found = 0.0
     for which, M in enumerate(controller):
         gradient = []

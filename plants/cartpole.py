@@ -28,7 +28,7 @@ def cost(x: Array, u: Array) -> Array:
 def plant(measured: tuple[str, ...] = STATES) -> dc.Plant:
     """In SI units, with the angle zero upright.
 
-    The cart's friction is viscous. Coulomb friction has no linearisation at rest, and so no margins.
+    The cart's friction is viscous. Coulomb friction has no linearisation at rest.
     """
     return dc.continuous(
         dynamics,

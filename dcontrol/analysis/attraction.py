@@ -8,10 +8,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import scipy.linalg
-from jax import Array
 
 from .. import checks
-from ..eager import jit
+from ..eager import Array, jit
 from ..model.plant import Plant
 from ..model.policy import as_policy
 from ..model.signals import wrap

@@ -45,8 +45,8 @@ def fast_mode_radius(system: System, rest: Rest) -> float:
 def _saturated(system: System, rest: Rest) -> tuple[str, ...]:
     u, plant = rest.local.sample.u, system.plant
     limits = [*plant.input_limits, *(getattr(system.policy, "limits", None) or ())]
-    on = np.any([np.abs(u - limit) <= 1e-9 * np.abs(u) + 1e-14 for limit in limits], 0)
-    return tuple(name for name, stuck in zip(plant.inputs, on, strict=True) if stuck)
+    on = np.array([np.abs(u - limit) <= 1e-9 * np.abs(u) + 1e-14 for limit in limits]).any(0)
+    return tuple(name for name, stuck in zip(plant.inputs, np.ravel(on), strict=True) if stuck)
 
 
 def case_at(system: System, rest: Rest | None, goal: np.ndarray, params: Any = None) -> Case:
@@ -69,5 +69,5 @@ def case_at(system: System, rest: Rest | None, goal: np.ndarray, params: Any = N
     radius = fast_mode_radius(system, rest)
     if radius >= 1:
         notes += ("the fast-mode radius is 1 or more: faster sampling makes this loop unstable",)
-    equilibrium = Equilibrium(x, sample.u, sample.output, np.True_, plant.signals)  # pyright: ignore[reportArgumentType]
+    equilibrium = Equilibrium(x, sample.u, sample.output, np.True_, plant.signals)
     return Case(loops, equilibrium, offset, radius, params, saturated, notes, objection)

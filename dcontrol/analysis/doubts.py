@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import equinox as eqx
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from .linearized import Linearized, Point
@@ -152,7 +153,7 @@ def _keeps_time(system: System, rest: Rest) -> bool:
 
 
 def _is_plain(leaf: jax.Array) -> bool:
-    return not jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.extended)
+    return not jnp.issubdtype(leaf.dtype, jax.dtypes.extended)
 
 
 def doubts(system: System, rest: Rest, saturated: bool) -> Doubts:

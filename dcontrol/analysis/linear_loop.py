@@ -145,8 +145,8 @@ def _with_true_delay(system: StateSpace, names: tuple[str, ...]) -> LinearLoop:
         sections = math.ceil(band * system.delay / 4)
         if 8 * sections * len(names) > _MOST_DELAY_STATES:
             raise InputError(
-                f"`loop` has gain up to {band:.3g} rad/s, where its delay of {system.delay:g} s turns "
-                "the phase too many times to follow. Remove the dynamics that fast, or sample it."
+                f"`loop` has gain up to {band:.3g} rad/s, where its delay turns the phase too "
+                "many times to follow. Remove the dynamics that fast, or sample the loop."
             )
         model = system.absorb_delay(sections=sections)
         found = _closed(Response.of(model.A, model.B, model.C, model.D, None), names)

@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jax import Array
 from jax.flatten_util import ravel_pytree
 
+from ..eager import Array
 from ..linear.dense import iterate, module
 from ..model.plant import Plant
 from ..simulation import loop as closed

@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import lax
 from jaxtyping import Float
 
-from ..eager import cast, default_float, is_eager, jit, precise
+from ..eager import Array, cast, default_float, is_eager, jit, precise
 from ..errors import SolveError
 from ..linear.dense import product
 from ..linear.spectra import spectral_radius

@@ -79,11 +79,13 @@ def margins(plant: Any, policy: Any = None, *, at: Any = None, reference: Any = 
     with jax.enable_x64(True):
         system, x, u = resolved(plant, policy, at, reference)
         policy = cast(system.policy, np.float64)
-        varies = isinstance(plant, Task) and drawing.goal_moves(plant)
-        if varies and at is None and reference is None:
-            return Margins(worst_case.cases(plant, policy))
-        if varies and plant.vary:
-            raise InputError("`at` and `reference` go with a plant; a task's goal decides for it.")
+        if isinstance(plant, Task) and drawing.goal_moves(plant):
+            if at is None and reference is None:
+                return Margins(worst_case.cases(plant, policy))
+            if plant.vary:
+                raise InputError(
+                    "`at` and `reference` go with a plant, not a task that varies."
+                )
         system = System(exact_at_equilibria(system.plant), policy, system.reference)
         x, u = np.asarray(x), np.asarray(u)
         return Margins([case_at(system, find_rest(system, warmed_up(system, x, u)), x)])

@@ -8,9 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import scipy.linalg
-from jax import Array
 
-from ..eager import jit
+from ..eager import Array, jit
 from ..model import roots
 from ..model.plant import Plant
 from ..model.signals import wrap
@@ -33,7 +32,7 @@ def _angles(plant: Plant, size: int) -> np.ndarray:
 
 
 def residual(plant: Plant, policy: Any, reference: Any, start: Point, inside: Any) -> Any:
-    """Zero where the state rests in the directions of the projector `inside`, and is put in the others."""
+    """Zero where the state rests along the projector `inside`, and is unmoved across it."""
 
     def of(vector: Array) -> Array:
         moved = advance(plant, policy, reference, Point(vector, start.rest)) - vector

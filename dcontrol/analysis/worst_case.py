@@ -53,7 +53,7 @@ def cases(task: Task, policy: Any) -> list[Case]:
     first = _case(task, policy, Episode(task.goal.x, nominal, reference))
     for shares in (*drawing.corner_shares(len(free)), *_spread(len(free))):
         visit(shares)
-    measures = [lambda case: -case.spectral_radius]
+    measures: list[Any] = [lambda case: -case.spectral_radius]
     if all(case.stable for case in found.values()):
         measures += MEASURES.values()
     for measure in measures:

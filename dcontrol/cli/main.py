@@ -79,7 +79,7 @@ def train(
         required = {"gain_db": gain_db, "phase_deg": phase_deg, "delay": delay, "disk": disk}
         run = failure = None
         try:
-            run = dc.train(sources.load_task(task), seed=seed, require=required)  # pyright: ignore[reportArgumentType]
+            run = dc.train(sources.load_task(task), seed=seed, require=required)
         except TrainingError as error:
             run, failure = error.run, error
         run.save(folder, source=sources.recorded(task, folder))

@@ -7,6 +7,7 @@ from types import SimpleNamespace
 from typing import Any
 
 import jax
+import jax.core
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -235,7 +236,7 @@ class Lowering:
             for i, part in enumerate(loop.carried)
         )
         return [
-            self.graph.pack(np.reshape([next(results) for _ in c.args], c.shape), c.dtype)
+            self.graph.pack(np.array([next(results) for _ in c.args]).reshape(c.shape), c.dtype)
             if c.kind == "pack"
             else next(results)
             for c in carried

@@ -168,5 +168,6 @@ def load(path: str | os.PathLike, function: Any = None) -> Policy:
         RecursionError,
     ) as error:
         raise ArchiveError(
-            f"{path} is corrupt, truncated or not a dcontrol archive ({error}). Copy or save it again."
+            f"{path} is corrupt, truncated or not a dcontrol archive ({error}). "
+            "Copy or save it again."
         ) from error

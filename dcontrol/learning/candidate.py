@@ -106,11 +106,11 @@ class Candidate:
         self.now = self.best = self._look({})
 
     def _varied(self, trainable: Trainable) -> Trainable:
-        encoder = getattr(trainable.core, "encoder", None)
+        encoder: Any = getattr(trainable.core, "encoder", None)
         blend = getattr(encoder, "blend", None) if trainable.actions is not None else None
         if blend is not None and not blend.narrowness:
             blend = dataclasses.replace(blend, narrowness=np.asarray(self.recipe.narrowness, float))
-            trainable = trainable.with_core(encoder=dataclasses.replace(encoder, blend=blend))  # pyright: ignore[reportArgumentType]
+            trainable = trainable.with_core(encoder=dataclasses.replace(encoder, blend=blend))
         numbers, rest = eqx.partition(to_numpy(trainable), eqx.is_inexact_array)
         numbers = jax.tree.map(
             lambda a, size: a + self.recipe.jolt * size * self._rng.standard_normal(np.shape(a)),
@@ -123,6 +123,14 @@ class Candidate:
         return control_steps(
             trainable, self.context.design, self.context.problem.task.plant.dt, local
         )
+
+    def behaves_linearly(self) -> bool:
+        """Whether starts ten times nearer the goal cost a hundredth, as in a linear loop."""
+        context = self.context
+        x0, goals = context.problem.episodes.x0, context.problem.targets.x
+        nearer = eqx.tree_at(lambda p: p.episodes.x0, context.problem, goals + (x0 - goals) / 10)
+        seen = look(nearer, self.trainable, *context.typed((draw(nearer, self._rng), 0.0)))[1]
+        return math.isclose(100 * float(seen.scores.mean()), self.now.loss, rel_tol=0.02)
 
     def branch(self, recipe: Recipe, seed: Any) -> "Candidate":
         """A copy that goes on from here with another recipe."""
@@ -173,7 +181,7 @@ class Candidate:
         )
         self._margin_weight *= 1.3 if inspection.shortfall > 0 else 0.95
         self._margin_weight = min(max(self._margin_weight, 0.3), 100.0)
-        return Demands(inspection.resting, decay, margins, self._margin_weight, fast)  # pyright: ignore[reportArgumentType]
+        return Demands(inspection.resting, decay, margins, self._margin_weight, fast)
 
     def advance(self, share: float) -> None:
         """One stretch of steps at this share of the recipe's rate, and a look at the result."""
@@ -191,7 +199,7 @@ class Candidate:
             rates,
             self._batches,
             Shaping(self._cost, discount, float(recipe.settling)),
-        )  # pyright: ignore[reportArgumentType]
+        )
         seed = np.asarray(self._rng.integers(2**31), np.uint32)
         trainable, self._optimizer, report = descend(
             context.problem,

@@ -12,9 +12,8 @@ from typing import Any
 import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
 
-from ..eager import cast
+from ..eager import Array, cast
 from ..linear.riccati import improved_gain
 from ..linear.spectra import spectral_radius
 from ..model.policy import Scales, changed, filled
@@ -57,7 +56,8 @@ class Trainable(eqx.Module):
     def resolved(self) -> "Trainable":
         """With the gain that the model now has. The last one is near, so one Newton step does."""
         model = self.core.model
-        return self.with_model(gain=improved_gain(model.A, model.B, *model.weights(), model.gain))
+        Q, R = model.weights()
+        return self.with_model(gain=improved_gain(model.A, model.B, Q, R, model.gain))
 
     def contained(self) -> "Trainable":
         """With the spare coordinates made to decay. No input steers them, so they must."""

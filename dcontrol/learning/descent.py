@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from jax import Array, lax
+from jax import lax
 
-from ..eager import jit
+from ..eager import Array, jit
 from .coordinates import Trainable
 from .look import BATCH, STRETCH, Batches
 from .objective import Shaping, losses

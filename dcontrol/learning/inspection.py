@@ -70,9 +70,11 @@ class Inspector:
             policy = cast(policy, np.float64)
             for episode, goal in self._cases:
                 system, rest = rest_of(self._task, policy, episode, goal)
-                near = rest is not None and np.isfinite(rest.local.jacobian).all()
-                near = near and self.is_near(rest.point.vector[: len(goal.x)] - goal.x)
-                if rest is None or not near:
+                if not (
+                    rest is not None
+                    and np.isfinite(rest.local.jacobian).all()
+                    and self.is_near(rest.point.vector[: len(goal.x)] - goal.x)
+                ):
                     rows.append(Resting(episode, warmed_up(system, goal.x, goal.u)))
                     stable = False
                     continue

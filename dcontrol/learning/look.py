@@ -4,9 +4,8 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array
 
-from ..eager import jit
+from ..eager import Array, jit
 from ..model.task import Episode
 from ..simulation.evaluate import settled
 from ..simulation.program import stage_cost
@@ -87,11 +86,13 @@ def look(
     x, u, cost, alive, more, reference = take((x, u, cost, alive, more, episodes.reference), shaken)
     windows = None
     if latent and steps > prediction.STEPS:
-        windows = _windows(draws["windows"], task.goal.u, *more, u, cost, alive, reference)
+        windows = _windows(
+            draws["windows"], task.goal.u, more[0], more[1], u, cost, alive, reference
+        )
     place = (draws["which"], draws["when"])
-    starts = _starts(problem, draws, rows[shaken][place[0]], x[place], spread)
+    episodes, targets = _starts(problem, draws, rows[shaken][place[0]], x[place], spread)
     visited = (x[place][:, :16], jnp.nan_to_num(u[place][:, :16]))
-    return policy, verdict, Batches(*starts, visited, windows)
+    return policy, verdict, Batches(episodes, targets, visited, windows)
 
 
 def draw(problem: Problem, rng: Any) -> dict[str, Any]:

@@ -1,16 +1,21 @@
 """The rollout loss: the cost of a batch of episodes, with gradients that survive bad ones."""
 
+import dataclasses
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array
 
+from ..eager import Array
+from ..model.policy import changed
 from ..model.task import Episode
+from ..policies.derivative import rewrapped, unwrapped
+from ..policies.frame import Frame, Framed
 from ..simulation.rollout import noise, rollout
 from .problem import Problem, Target
 
 _LARGEST_COTANGENT = 5.0
+_LEAK = 0.3
 
 
 class Shaping(NamedTuple):
@@ -32,6 +37,36 @@ def _guarded(u: tuple[Array, ...]) -> tuple[Array, ...]:
 
 
 _guarded.defvjp(lambda u: (u, None), lambda _, cotangent: (jax.tree.map(_finite, cotangent),))
+
+
+@jax.custom_vjp
+def _leaky(wanted: Array, limited: Array, scale: Array) -> Array:
+    return limited
+
+
+def _leak(saved: tuple[Array, Array], cotangent: Array) -> tuple[Array, Array, None]:
+    excess, scale = saved
+    inwards = excess * cotangent > 0
+    return jnp.where(inwards, _LEAK * cotangent / (1 + (excess / scale) ** 2), 0), cotangent, None
+
+
+_leaky.defvjp(lambda wanted, limited, scale: (limited, (wanted - limited, scale)), _leak)
+
+
+class _LeakyFrame(Frame):
+    """The same limits, but some of the gradient that would bring an input off one gets through."""
+
+    def limit(self, u: Array) -> Array:
+        rows = zip(u, super().limit(u), self.u_scale.astype(u.dtype), strict=True)
+        return jnp.stack([_leaky(*row) for row in rows])
+
+
+def _with_leak(policy: Any) -> Any:
+    core = unwrapped(policy)
+    if not isinstance(core, Framed):
+        return policy
+    fields = {field.name: getattr(core.frame, field.name) for field in dataclasses.fields(Frame)}
+    return rewrapped(policy, changed(core, frame=_LeakyFrame(**fields)))
 
 
 def _clipped(weights: Array, discount: Array, carry: list[list[Array]]) -> list[list[Array]]:
@@ -65,7 +100,7 @@ def losses(
     weights = problem.x_scale**2 / (1 + jnp.diag(problem.to_go) / shaping.cost)
     result = rollout(
         task.plant,
-        policy,
+        _with_leak(policy),
         episodes,
         noise(task.plant, key, len(episodes.x0), task.horizon, dtype),
         steps=task.horizon,

@@ -4,8 +4,9 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import lax
 
+from ..eager import Array
 from ..policies.derivative import unwrapped
 
 STEPS = 8

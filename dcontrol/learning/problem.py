@@ -6,9 +6,8 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
 
-from ..eager import cast, jit, to_numpy
+from ..eager import Array, cast, jit, to_numpy
 from ..model.curvature import slope
 from ..model.signals import wrap
 from ..model.task import Episode, Task
@@ -101,7 +100,7 @@ def problem_for(task: Task, design: LocalDesign, seed: int, stabilize: bool) -> 
     upset = model.process + sensed @ model.sensor @ sensed.T
     late = moments(model.A - model.B @ design.K, model.start, upset, task.horizon * 9 // 10)[-1]
     slack = np.minimum(4 * np.sqrt(np.abs(np.diag(late)[:n])), 1) * scale[:n]
-    return Problem(task, episodes, targets, scale[:n], scale[n:], to_go, slack, bool(tilted))  # pyright: ignore[reportArgumentType]
+    return Problem(task, episodes, targets, scale[:n], scale[n:], to_go, slack, bool(tilted))
 
 
 @jit

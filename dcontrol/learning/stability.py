@@ -5,11 +5,11 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array
 
 from ..analysis.case import fast_modes
 from ..analysis.linearized import Point, linearized
 from ..analysis.margin_loss import AtInputs, shortfalls
+from ..eager import Array
 from ..linear.spectra import spectral_radius
 from ..model.linearize import local_jacobians
 from ..model.plant import Plant
@@ -38,7 +38,7 @@ def loop_losses(
 
 
 def fast_mode_loss(plant: Plant, policy: Any, x: Array, u: Array, most: Array) -> Array:
-    """The excess of the radius of `C B K_D` over `most`: the mean over these points, and the worst."""
+    """The excess of the radius of `C B K_D` over `most`: its mean plus its worst."""
 
     def radius(x: Array, u: Array) -> Array:
         return spectral_radius(fast_modes(policy, local_jacobians(plant, x, u)))

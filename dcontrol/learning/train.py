@@ -39,7 +39,7 @@ def train(
     policy: Any = None,
     *,
     seed: int = 0,
-    require: Mapping[str, float] | None = None,
+    require: Mapping[str, float | None] | None = None,
     out: str | os.PathLike | None = None,
     stabilize: bool = True,
     fast_mode_penalty: bool = True,
@@ -56,7 +56,7 @@ def train(
         out: a folder for the policy, its metrics and a plot.
         stabilize: False drops the stability losses and the final check, for ablations and for
             tasks that have no equilibrium.
-        fast_mode_penalty: keep the radius of `C B K_D` below 1, for a policy with a derivative term.
+        fast_mode_penalty: keep the radius of `C B K_D` below 1, if there is a derivative term.
         effort: scales the number of gradient steps.
         progress: show progress on standard error.
     """
@@ -126,9 +126,9 @@ def _concluded(task: Task, best: Snapshot, search: Search, seed: int) -> Run:
         lambda: judge(task, policy, 1000, 2**31 + seed),
         lambda: margins(task, policy) if task.goal.ok else None,
     ]
-    (evaluation, *response), found = cores.each(lambda job: job(), jobs)
+    (evaluation, response, goals), found = cores.each(lambda job: job(), jobs)
     history = {name: np.array([row[name] for row in best.history]) for name in best.history[0]}
-    return Run(policy, history, evaluation, found, *response, search.diverged, seed)
+    return Run(policy, history, evaluation, found, response, goals, search.diverged, seed)
 
 
 def _check(run: Run, found: Margins, required: dict[str, float], inspector: Inspector) -> None:

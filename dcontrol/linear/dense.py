@@ -12,10 +12,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+import scipy.linalg
 from jax import lax
-from scipy.linalg import lapack
 
 SMALL = 8
+
+lapack: Any = scipy.linalg.lapack
+"""Called directly, as NumPy's and SciPy's wrappers take longer than small matrices do."""
 
 
 def module(*arrays: Any) -> Any:
@@ -88,7 +91,7 @@ def solve(a: Any, b: Any) -> Any:
         except np.linalg.LinAlgError:
             return b * np.nan
     if module(a, b) is np:
-        *_, x, singular = lapack.dgesv(a, b)  # pyright: ignore[reportAttributeAccessIssue]
+        *_, x, singular = lapack.dgesv(a, b)
         return x * np.nan if singular else x
     if size > SMALL:
         return jnp.linalg.solve(a, b)

@@ -8,8 +8,8 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
-from jax import Array
 
+from ..eager import Array
 from .dense import identity, iterate, module, norm, product, solve, symmetric
 
 

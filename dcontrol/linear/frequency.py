@@ -10,9 +10,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import scipy.linalg
-from scipy.linalg import lapack
 
-from .dense import module
+from .dense import lapack, module
 
 EPS = float(np.finfo(float).eps)
 _LARGE = 24
@@ -30,7 +29,7 @@ def eigenvalues(A: np.ndarray) -> np.ndarray:
         return np.zeros(0, complex)
     if not np.isfinite(A).all():
         return np.full(len(A), np.nan, complex)
-    real, imaginary, *_ = lapack.dgeev(A, 0, 0)  # pyright: ignore[reportAttributeAccessIssue]
+    real, imaginary, *_ = lapack.dgeev(A, 0, 0)
     return real + 1j * imaginary
 
 
@@ -42,7 +41,7 @@ def balanced(system: Matrices) -> Matrices:
         return system
     whole = np.zeros((n + 1, n + 1))
     whole[:n, :n], whole[:n, n], whole[n, :n] = A, np.abs(B).sum(1), np.abs(C).sum(0)
-    scale = lapack.dgebal(whole, scale=1)[3]  # pyright: ignore[reportAttributeAccessIssue]
+    scale = lapack.dgebal(whole, scale=1)[3]
     scale = scale[:n] / scale[n]
     return Matrices(A * (scale / scale[:, None]), B / scale[:, None], C * scale, D)
 
@@ -58,7 +57,7 @@ def zeros(A: np.ndarray, B: np.ndarray, C: np.ndarray, D: np.ndarray) -> np.ndar
     pencil[:n, :n], pencil[:n, n:], pencil[n:, :n], pencil[n:, n:] = A, B, C, D
     mass = np.eye(len(pencil))
     mass[n:] = 0
-    real, imaginary, divisor, *_ = lapack.dggev(pencil, mass, 0, 0)  # pyright: ignore[reportAttributeAccessIssue]
+    real, imaginary, divisor, *_ = lapack.dggev(pencil, mass, 0, 0)
     finite = np.abs(divisor) > 1e-150
     return (real[finite] + 1j * imaginary[finite]) / divisor[finite]
 
@@ -110,7 +109,8 @@ class Response:
     @functools.cached_property
     def _triangular(self) -> tuple[np.ndarray, ...]:
         A, B, C, _ = self.system
-        T, Z = scipy.linalg.rsf2csf(*scipy.linalg.schur(A))  # pyright: ignore[reportCallIssue]
+        real_form: Any = scipy.linalg.schur(A)
+        T, Z = scipy.linalg.rsf2csf(*real_form)
         return T, Z.conj().T @ B, Z, C
 
     def states(self, points: np.ndarray) -> np.ndarray:
@@ -151,7 +151,7 @@ class Response:
         return self.with_noise(v)[0]
 
     def level_frequencies(self, level: float, scale: np.ndarray | None = None) -> np.ndarray:
-        """Values of v that include all where a singular value of `diag(s) G diag(s)^-1` is `level`."""
+        """Values of v that include all where `level` is a singular value of the scaled G."""
         A, B, C, D = self.on_axis
         if scale is not None:
             B, C, D = B / scale, C * scale[:, None], D * (scale[:, None] / scale)
@@ -261,7 +261,7 @@ def is_stable(A: np.ndarray, poles: np.ndarray, discrete: bool) -> bool:
     least = depth(poles).min()
     if not 0 < least < 1e-7 * size:
         return bool(least > 0)
-    poles, left, right = scipy.linalg.eig(A, left=True)  # pyright: ignore[reportAssignmentType]
+    poles, left, right = scipy.linalg.eig(A, left=True)
     entries = np.abs(A) + discrete * np.eye(len(A))
     spread = np.einsum("ik,ij,jk->k", np.abs(left), entries, np.abs(right), optimize=True)
     condition = spread / (np.abs((left.conj() * right).sum(0)) + 1e-300)

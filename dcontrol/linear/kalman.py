@@ -4,10 +4,9 @@ from typing import Any
 
 import equinox as eqx
 import numpy as np
-from jax import Array
 from jaxtyping import Bool, Float
 
-from ..eager import precise
+from ..eager import Array, precise
 from ..errors import SolveError
 from . import matrices
 from .dense import product, solve, symmetric

@@ -6,10 +6,10 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import lax
 from jaxtyping import ArrayLike, Float
 
-from ..eager import is_eager, precise
+from ..eager import Array, is_eager, precise
 from ..errors import SolveError
 from . import matrices
 from .dense import as_one_kernel, iterate, largest, module, product, repeat

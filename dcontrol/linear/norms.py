@@ -6,9 +6,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import lax
 
-from ..eager import is_eager, precise
+from ..eager import Array, is_eager, precise
 from .dense import product
 from .frequency import Response, is_stable, peak
 from .lyapunov import stable_solution
@@ -46,7 +46,7 @@ def hinf(A: Any, B: Any, C: Any, D: Any, dt: float | None) -> Any:
 def _traced(A: Array, B: Array, C: Array, D: Array, dt: float | None) -> Array:
     """The host finds the peak's frequency. The gain there then carries the derivative."""
     found = jax.pure_callback(
-        lambda *parts: np.array(_peak(*parts, dt), A.dtype),
+        lambda *parts: np.array(_peak(*parts, dt=dt), A.dtype),
         jax.ShapeDtypeStruct((2,), A.dtype),
         *lax.stop_gradient((A, B, C, D)),
         vmap_method="sequential",

@@ -54,7 +54,7 @@ class _Loop:
         self.Q, self.S, self.R = (xp.pad(part, extra) for part in (H[:n, :n], H[:n, n:], H[n:, n:]))
 
     def closed(self, F: Any) -> tuple[Any, Any, Any, Any]:
-        """Its dynamics, the noise into it, the weight on it, and the cost of noise fed straight on."""
+        """Its dynamics, the noise into it, the weight on it, and the cost of direct noise."""
         into, gain = product(self.B, F), product(F, self.C)
         cross = product(self.S, gain)
         return (
@@ -114,11 +114,11 @@ def _by_closed_loop(
 
 def _starts(problem: Problem, full: Matrices, riccati: Any, order: int) -> Iterator[Matrices]:
     yield _by_closed_loop(problem, full, order)
-    yield balanced_truncation(full, *riccati, order)
+    yield balanced_truncation(full, *riccati, order=order)
     A, B, C, _ = full
     own = [stable_solution(M, N @ N.T, problem.discrete) for M, N in ((A, B), (A.T, C.T))]
     if np.isfinite(own).all():
-        yield balanced_truncation(full, *own, order)
+        yield balanced_truncation(full, *own, order=order)
     # One state at a time, each time with a short descent: this follows one family of optima down.
     stepwise = full
     for k in np.unique(np.linspace(order, len(A) - 1, 6).round().astype(int))[::-1]:
@@ -192,7 +192,7 @@ def reduced_controller(problem: Problem, full: Matrices, riccati: Any, order: in
         for _ in range(12):
             if not stable:
                 mixing = rng.normal(size=(2, len(full.A), order))
-                start = balanced_truncation(full, *(M @ M.T for M in mixing), order)
+                start = balanced_truncation(full, *(M @ M.T for M in mixing), order=order)
                 stable = [k for k in [_optimum(problem, start, 400)] if k is not None]
         if not stable:
             raise SolveError(

@@ -7,10 +7,9 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
 from jaxtyping import Bool, Float
 
-from ..eager import is_eager, precise
+from ..eager import Array, is_eager, precise
 from ..errors import SolveError
 from . import matrices
 from .dense import as_one_kernel, largest, module, product, symmetric
@@ -55,7 +54,7 @@ def _jvp(discrete: bool, primals: tuple[Equation], tangents: tuple[Equation]) ->
     moved = product(product(closed.T, P) if discrete else P, change.A - product(change.B, K))
     source = symmetric(2 * moved + stage_weight(change, K))
     dP = symmetric(stable_solution(closed.T, source, discrete))
-    _, dK = jax.jvp(lambda *at: gain(*at, discrete)[0], (equation, P), (change, dP))  # pyright: ignore[reportCallIssue]
+    _, dK = jax.jvp(lambda at, P: gain(at, P, discrete)[0], (equation, P), (change, dP))
     return (P, K), (dP, dK)
 
 

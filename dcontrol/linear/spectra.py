@@ -4,10 +4,10 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import lax
 from jaxtyping import Float
 
-from ..eager import precise
+from ..eager import Array, precise
 from . import matrices
 from .dense import product
 

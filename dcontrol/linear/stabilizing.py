@@ -11,8 +11,8 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
-from jax import Array
 
+from ..eager import Array
 from . import doubling, wide
 from .dense import (
     diagonal,
@@ -52,7 +52,9 @@ def stage_weight(equation: Equation, K: Array) -> Array:
     return Q + product(K.T, R, K) - 2 * symmetric(product(S, K))
 
 
-def _correction_equation(equation: Equation, X: Array, discrete: bool) -> tuple[Array, ...]:
+def _correction_equation(
+    equation: Equation, X: Array, discrete: bool
+) -> tuple[Array, Array, Array]:
     """(A, G, H) of the equation for the solution minus X. H is the residual at X."""
     K, weight = gain(equation, X, discrete)
     closed = equation.A - product(equation.B, K)
@@ -122,7 +124,7 @@ def stabilizing_solution(*matrices: Array, discrete: bool) -> Array:
         return newton(state[0], X, closed, residual)
 
     def polish(state: tuple[Array, ...]) -> tuple[Array, ...]:
-        return newton(*state[:2], *_exact_residual(equation, state[1], discrete))
+        return newton(state[0], state[1], *_exact_residual(equation, state[1], discrete))
 
     def above(tolerance: float) -> Callable[[tuple[Array, ...]], Array]:
         return lambda s: (s[0] < _MOST_PASSES) & (s[2] > tolerance) & xp.isfinite(largest(s[1]))

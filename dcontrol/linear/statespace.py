@@ -6,11 +6,10 @@ from typing import Any
 
 import equinox as eqx
 import numpy as np
-from jax import Array
 from jaxtyping import Complex, Float
 
 from .. import checks
-from ..eager import is_concrete, precise
+from ..eager import Array, is_concrete, precise
 from ..errors import InputError
 from . import matrices, norms
 from .dense import hold_integral, module
@@ -97,7 +96,7 @@ class StateSpace(eqx.Module):
 
     @precise
     def sample(self, dt: float) -> "StateSpace":
-        """The system behind a zero-order hold. Part of a sample of delay adds the input as a state."""
+        """The system behind a zero-order hold. Part of a sample of delay adds a state."""
         if self.dt is not None:
             raise InputError("`sample` needs a continuous-time system; this one has a `dt`.")
         dt, xp = checks.number(dt, "dt"), module(self.A)
@@ -182,7 +181,7 @@ class StateSpace(eqx.Module):
         other = self._fitting(other, self.B.shape[1])
         if other.C.shape[0] != self.B.shape[1]:
             raise InputError(
-                f"A system with {other.C.shape[0]} outputs cannot feed one with {self.B.shape[1]} inputs."
+                f"A system with {len(other.C)} outputs cannot feed one with {len(self.B.T)} inputs."
             )
         A, B, C, D, a, b, c, d = matrices.common_precision(*_parts(self), *_parts(other))
         xp = module(A)
@@ -285,5 +284,7 @@ def as_statespace(system: Any, name: str) -> StateSpace:
         if not hasattr(system, "to_ss"):
             raise InputError(f"`{name}` must be linear, with a state-space form.")
         system = system.to_ss()
-    names = {k: tuple(getattr(system, f"{k[:-1]}_labels")) for k in ("states", "inputs", "outputs")}
+    names: Any = {
+        k: tuple(getattr(system, f"{k[:-1]}_labels")) for k in ("states", "inputs", "outputs")
+    }
     return StateSpace(*_parts(system), dt=dt, **names)

@@ -8,7 +8,8 @@ from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+
+from ..eager import Array
 
 
 def slope(cost: Callable[[Array], Array], point: Array, steps: Array) -> Array:

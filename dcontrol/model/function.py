@@ -8,6 +8,7 @@ from typing import Any
 
 import equinox as eqx
 import jax
+import jax.core
 import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Jaxpr, Literal, jaxprs_in_params
@@ -93,7 +94,7 @@ def _detached(closed: Any) -> tuple[Any, list[Any]]:
         return value if isinstance(value, jax.Array) else np.array(value, aval.dtype)
 
     def own(atom: Any) -> Any:
-        holds_array = isinstance(atom, Literal) and isinstance(atom.val, np.ndarray)
+        holds_array = isinstance(getattr(atom, "val", None), np.ndarray)
         return Literal(np.array(atom.val, atom.aval.dtype)[()], atom.aval) if holds_array else atom
 
     jaxpr = closed.jaxpr

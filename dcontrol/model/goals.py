@@ -7,10 +7,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import scipy.linalg
-from jax import Array
 
 from .. import checks
-from ..eager import is_eager, jit
+from ..eager import Array, is_eager, jit
 from ..errors import InputError
 from . import trim
 from .curvature import curvature

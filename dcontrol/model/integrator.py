@@ -10,10 +10,12 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax
+import jax.core
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import lax
 from jax.custom_derivatives import SymbolicZero
 
+from ..eager import Array
 from .schemes import RK4, Field, Rosenbrock, Scheme
 
 Run = Callable[..., Array]

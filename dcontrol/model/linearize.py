@@ -6,12 +6,11 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Float
 
 from .. import checks
-from ..eager import is_eager, jit, precise
+from ..eager import Array, is_eager, jit, precise
 from ..errors import InputError, SolveError
 from ..linear.statespace import StateSpace
 from . import roots, sampled

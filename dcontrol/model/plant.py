@@ -10,12 +10,11 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
 from jaxtyping import Float
 
 from .. import checks
 from ..compiler.lower import reaches
-from ..eager import cast, is_concrete, is_eager, jit, precise
+from ..eager import Array, cast, is_concrete, is_eager, jit, precise
 from ..errors import InputError
 from . import signals as sig
 from .function import UserFunction, trace

@@ -11,16 +11,15 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
 from jaxtyping import Float
 
-from ..eager import is_eager
+from ..eager import Array, is_eager
 from ..errors import InputError
 from .function import Code, UserFunction, call, checked_shape, fingerprint, has_arrays, split, trace
 from .plant import Plant
 from .signals import Constants
 
-M = TypeVar("M")
+M = TypeVar("M", bound=eqx.Module)
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,7 +51,7 @@ class Policy(eqx.Module):
 
     def replace(self, *, dt: float) -> Any:
         """The same policy for another sample time, where that makes sense."""
-        if sample_time(self) is None or math.isclose(dt, self.dt):  # pyright: ignore[reportAttributeAccessIssue]
+        if math.isclose(dt, sample_time(self) or dt):
             return self
         raise InputError(
             f"This {type(self).__name__} holds a model of one sample, so its `dt` cannot change. "
@@ -88,7 +87,7 @@ def assembled(cls: type[M], fields: dict[str, Any]) -> M:
 
 def changed(module: M, **changes: Any) -> M:
     """A copy with some fields changed, static ones too."""
-    fields = {field.name: getattr(module, field.name) for field in dataclasses.fields(module)}  # pyright: ignore[reportArgumentType]
+    fields = {field.name: getattr(module, field.name) for field in dataclasses.fields(module)}
     return assembled(type(module), fields | changes)
 
 
@@ -125,7 +124,7 @@ def is_stateful(policy: Any) -> bool:
 
 
 class UserPolicy(Policy):
-    """A user's own object with `init` and `step`. It need not take keywords that it has no use for."""
+    """A user's own object with `init` and `step`. It need not take keywords that go unused."""
 
     arrays: list[Any]
     code: Code = eqx.field(static=True)
@@ -198,13 +197,14 @@ def as_policy(policy: Any, plant: Plant) -> Any:
         return FunctionPolicy(UserFunction(policy, "policy", [y], (m,)))
     check_sample_time(policy, plant.dt, "the plant")
     policy = prepared(policy) if is_eager() else policy
-    if is_built_in(policy) and (key := (_outline(policy), len(y), m)) in _FITTING:
+    key = (_outline(policy), len(y), m) if is_built_in(policy) else None
+    if key in _FITTING:
         return policy
     closed = trace(lambda y: jnp.asarray(policy.step(policy.init(y), y)[1]), "policy", [y])
     checked_shape(closed.out_avals[0], (m,), "policy")
-    if not is_built_in(policy):
+    if key is None:
         return adopted(policy, fingerprint(closed))
-    _FITTING.add(key)  # pyright: ignore[reportPossiblyUnboundVariable]
+    _FITTING.add(key)
     return policy
 
 

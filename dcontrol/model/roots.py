@@ -4,10 +4,13 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.core
 import jax.numpy as jnp
 import lineax as lx
 import numpy as np
-from jax import Array, lax
+from jax import lax
+
+from ..eager import Array
 
 _MOST_STEPS = 80
 FARTHEST = 1e7

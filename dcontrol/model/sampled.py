@@ -3,9 +3,9 @@
 from typing import NamedTuple
 
 import jax.numpy as jnp
-from jax import Array
 from jaxtyping import Float
 
+from ..eager import Array
 from .plant import Plant
 
 

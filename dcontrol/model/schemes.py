@@ -8,8 +8,9 @@ from typing import Any, Protocol
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import lax
 
+from ..eager import Array
 from ..errors import InputError
 from ..linear.dense import hold_integral
 

@@ -80,8 +80,7 @@ class Constants:
         return tuple((v.shape, v.tobytes()) if isinstance(v, np.ndarray) else v for v in values)
 
     def __eq__(self, other: object) -> bool:
-        same_type = isinstance(other, Constants) and type(other) is type(self)
-        return self is other or (same_type and self._key == other._key)
+        return isinstance(other, Constants) and (type(self), self._key) == (type(other), other._key)
 
     def __hash__(self) -> int:
         return self._hash

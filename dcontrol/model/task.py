@@ -7,11 +7,10 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
 from jaxtyping import Float, PRNGKeyArray
 
 from .. import checks
-from ..eager import cast, is_eager, jit, precise
+from ..eager import Array, cast, is_eager, jit, precise
 from ..errors import InputError
 from . import goals
 from .function import UserFunction

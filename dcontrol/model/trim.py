@@ -7,11 +7,11 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import lax
 from jaxtyping import Bool, Float
 
 from .. import checks
-from ..eager import is_eager, jit, precise
+from ..eager import Array, is_eager, jit, precise
 from ..errors import InputError, SolveError
 from . import roots
 from .plant import Plant
@@ -99,7 +99,7 @@ def search(plant: Plant, x: Any, u: Any, rows: Any, targets: Any, scale: Any = N
     guesses = guesses * (1 - direct.sum(0))[None] + (targets @ direct)[None]
     found = _first_that_works(plant, guesses, rows, targets, scale)
     point = xp.concatenate([found.x, found.u]) * (1 - direct.sum(0)) + targets @ direct
-    return Equilibrium(point[:n], point[n:], found.y, found.ok, plant.signals)  # pyright: ignore[reportArgumentType]
+    return Equilibrium(point[:n], point[n:], found.y, found.ok, plant.signals)
 
 
 def why_not_held(plant: Plant, found: Equilibrium) -> str | None:

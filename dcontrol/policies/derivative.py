@@ -4,10 +4,9 @@ from typing import Any, NamedTuple
 
 import equinox as eqx
 import numpy as np
-from jax import Array
 
 from .. import checks
-from ..eager import cast
+from ..eager import Array, cast
 from ..errors import InputError
 from ..io.archive import stored
 from ..model import policy as policies
@@ -48,7 +47,7 @@ class WithDerivative(Policy):
         policies.check_sample_time(policy, self.dt, "the derivative branch")
         if (goal := policies.goal_of(policy)) is not None:
             shape = (len(goal.u), len(goal.y))
-            if gain.shape != shape and (gain.ndim or (shape[0] != shape[1] and gain != 0)):
+            if gain.shape != shape and (gain.ndim or (shape[0] != shape[1] and np.any(gain))):
                 raise InputError(f"`gain` must have shape {shape}, but has shape {gain.shape}.")
             gain = gain if gain.ndim else gain * np.eye(*shape)
         self.policy, self.gain = policies.adopted(policy), gain
@@ -74,7 +73,7 @@ class WithDerivative(Policy):
         if inner is None:
             return self.gain
         shape = max(inner.shape, self.gain.shape, key=len)
-        return sum(g if g.shape == shape else g * np.eye(*shape) for g in (inner, self.gain))  # pyright: ignore[reportReturnType]
+        return sum(g if g.shape == shape else g * np.eye(*shape) for g in (inner, self.gain))
 
     def init(self, y: Any) -> DerivativeState:
         y, goal = as_signal(y), self.goal

@@ -13,9 +13,9 @@ import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
 import scipy.linalg
-from jax import Array
 
 from .. import checks
+from ..eager import Array
 from ..io.archive import stored
 from ..model.function import UserFunction
 from .frame import Frame, Seen
@@ -64,7 +64,7 @@ class Blend(eqx.Module):
 
     trunk: Trunk
     gauge: Array
-    """From the linear part's inputs to a vector of length 1 at the edge of the local LQR's range."""
+    """From the linear part's inputs to a vector of length 1 where the local LQR saturates."""
     narrowness: Array
     """The inverse of the length beyond which the linear part fades; 0 keeps it everywhere."""
 
@@ -104,8 +104,8 @@ class Setting(NamedTuple):
         reach = np.diag(K @ np.linalg.solve(P, K.T)) + 1e-300
         level = np.clip(np.min(room**2 / reach), 1e-4 * np.trace(P), 1e-2 * np.trace(P))
         gauge = np.pad(np.linalg.cholesky(P / level).T @ estimate, ((0, 0), (0, count)))
-        linear = self.embed @ scipy.linalg.block_diag(estimate, np.eye(count))
-        return (linear, top), Blend(Trunk(inputs, self.hidden, self.rng), gauge, np.zeros(()))  # pyright: ignore[reportArgumentType]
+        linear = self.embed @ np.asarray(scipy.linalg.block_diag(estimate, np.eye(count)))
+        return (linear, top), Blend(Trunk(inputs, self.hidden, self.rng), gauge, np.zeros(()))
 
     @property
     def rates(self) -> np.ndarray:
@@ -200,7 +200,7 @@ class Window:
         estimate = np.linalg.pinv(model.C, 1e-6) if not past else _window_estimate(setting, past)
         return WindowEncoder(
             *setting.parts(estimate, past * (p + m)), tuple(setting.rates.tolist()), past
-        )  # pyright: ignore[reportArgumentType]
+        )
 
 
 def _window_estimate(setting: Setting, past: int) -> np.ndarray:
@@ -245,4 +245,4 @@ class Observer:
         rest = np.linalg.pinv(model.C, 1e-6) @ (np.eye(p) - model.C @ still)
         at_rest = embed[:, :size] @ (still + rest)
         readout, blend = setting.parts(np.hstack([kept, gain]), p + len(embed) + m)
-        return ObserverEncoder(readout, blend, at_rest, tuple(setting.rates.tolist()))  # pyright: ignore[reportArgumentType]
+        return ObserverEncoder(readout, blend, at_rest, tuple(setting.rates.tolist()))

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
 
+from ..eager import Array
 from ..errors import InputError
 from ..io.archive import stored
 from ..model.policy import Goal, Policy

@@ -5,8 +5,8 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
 
+from ..eager import Array
 from ..io.archive import stored
 from ..model.signals import Constants
 from .local_design import LocalDesign

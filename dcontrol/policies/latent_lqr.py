@@ -8,11 +8,10 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
 from jaxtyping import Float
 
 from .. import checks
-from ..eager import cast, default_float, is_concrete, jit, precise
+from ..eager import Array, cast, default_float, is_concrete, jit, precise
 from ..errors import InputError
 from ..io.archive import stored
 from ..linear.dense import module, product, solve
@@ -47,7 +46,7 @@ class LatentLQR(Framed):
         latent: the size of z. By default the plant's order plus 12.
         encoder: `encoders.Static()`, `Window(length)` or `Observer()`, or a function or Equinox
             module `y -> z`. By default Static if the output gives the state, else Observer.
-        integral: integral action. By default on where `vary` or `references` moves the holding input.
+        integral: integral action. By default on where the holding input moves between episodes.
         hidden: the widths of the encoder's hidden layers.
     """
 
@@ -83,7 +82,7 @@ class LatentLQR(Framed):
         else:
             built, embed = _from_function(encoder, self.frame, design, latent)
         model = _with_offsets(latent_model.from_design(design, embed, rng), task, design, embed)
-        # A cross term in the cost, or a small z, makes K differ from the design's. Mend the encoder.
+        # A cross term in the cost, or a small z, makes K differ from the design's.
         wanted = design.K @ np.linalg.pinv(embed)
         built = with_actions(built, model.solved().gain, [wanted @ p for p in built.readout])
         self.encoder, self.model = jax.tree.map(jnp.asarray, cast((built, model), default_float()))
@@ -111,7 +110,7 @@ class LatentLQR(Framed):
 
     @property
     def K(self) -> Float[Array, "m z"]:
-        return self.model.solved().gain * self.frame.u_scale[:, None]  # pyright: ignore[reportOptionalOperand]
+        return self.model.solved().gain * self.frame.u_scale[:, None]
 
     def init(self, y: Any) -> LatentState:
         y = self.frame.measurement(y)
@@ -134,7 +133,7 @@ class LatentLQR(Framed):
     def replace(self, *, dt: float) -> "LatentLQR":
         """The same law at another sample time, if the encoder has no memory of past samples."""
         if not self.encoder.memoryless:
-            return super().replace(dt=dt)  # pyright: ignore[reportReturnType]
+            return super().replace(dt=dt)
         dt = checks.number(dt, "dt")
         integral = dataclasses.replace(self.integral, rows=self.integral.rows * dt / self.dt)
         return changed(self, frame=self.frame.retimed(dt), integral=integral)
@@ -252,4 +251,4 @@ def _from_function(
             [np.zeros((count, of_state.shape[1])), np.eye(count)],
         ]
     )
-    return encoders.FunctionEncoder((np.diag(scale),), own), embed  # pyright: ignore[reportArgumentType]
+    return encoders.FunctionEncoder((np.diag(scale),), own), embed

@@ -5,12 +5,13 @@ import functools
 from typing import Any
 
 import jax
+import jax.core
 import jax.numpy as jnp
 import numpy as np
 import scipy.linalg
-from jax import Array, lax
+from jax import lax
 
-from ..eager import cast, is_concrete
+from ..eager import Array, cast, is_concrete
 from ..io.archive import stored
 from ..linear.dense import product
 from ..linear.riccati import dare
@@ -91,7 +92,7 @@ def embedding(design: LocalDesign, latent: int) -> np.ndarray:
     if latent >= size:
         return np.eye(latent, size)
     matters = np.hstack([design.K.T, scipy.linalg.eigh(design.P)[1][:, ::-1]])
-    return scipy.linalg.qr(matters)[0][:, :latent].T
+    return np.linalg.qr(matters)[0][:, :latent].T
 
 
 def from_design(design: LocalDesign, embed: np.ndarray, rng: np.random.Generator) -> LatentModel:
@@ -111,5 +112,5 @@ def from_design(design: LocalDesign, embed: np.ndarray, rng: np.random.Generator
         r=np.zeros(m),
         c=np.zeros(()),
         root_extra=np.sqrt((back**2).T @ design.extra + 1e-8 * np.diag(spare).clip(0)),
-    )  # pyright: ignore[reportArgumentType]
+    )
     return cast(model, np.float64)

@@ -6,10 +6,9 @@ import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
 import scipy.linalg
-from jax import Array
 
 from .. import checks
-from ..eager import cast, is_concrete, jit
+from ..eager import Array, cast, is_concrete, jit
 from ..errors import InputError
 from ..io.archive import stored
 from ..linear.statespace import StateSpace
@@ -26,7 +25,7 @@ class LinearState(NamedTuple):
 
 @stored
 class LinearPolicy(Framed):
-    """`u = C s + D y`, limited, and `s' = A s + B y + E u`, all as deviations from the equilibrium."""
+    """`u = C s + D y`, limited, and `s' = A s + B y + E u`, as deviations from the goal."""
 
     A: Array
     B: Array
@@ -104,6 +103,6 @@ def placed(
         follow = np.linalg.pinv(held @ along) @ held @ np.linalg.pinv(measured)
         moves = np.vstack([along[n:], measured @ along]) @ follow
     assert law.dt is not None
-    goal = Goal(*(np.asarray(a, float) for a in (trim.x, trim.u, trim.y)), signals.states)
+    goal = Goal(*(np.asarray(a, float) for a in (trim.x, trim.u, trim.y)), states=signals.states)
     frame = Frame.unscaled(signals, law.dt, goal, moves)
     return LinearPolicy(law.A, law.B[:, :p], law.C, law.D[:, :p], law.B[:, p:], frame)

@@ -62,8 +62,8 @@ def _obstacle(model: LocalModel, task: Task) -> str | None:
         )
     if mode := unreachable_mode(model.A.T, model.C.T, discrete=True):
         return (
-            f"The plant cannot be stabilised at its goal: its mode at {mode} is not stable and does "
-            f"not show in the outputs {task.plant.outputs}. Measure more in `output`."
+            f"The plant cannot be stabilised at its goal: its mode at {mode} is not stable and "
+            f"does not show in the outputs {task.plant.outputs}. Measure more in `output`."
         )
     return None
 
@@ -78,7 +78,7 @@ def moments(closed: np.ndarray, start: np.ndarray, noise: np.ndarray, steps: int
 
 def _regulator(model: LocalModel, integrated: np.ndarray, horizon: int) -> LocalDesign:
     size, count = len(model.A), len(integrated)
-    A = scipy.linalg.block_diag(model.A, np.eye(count))
+    A = np.asarray(scipy.linalg.block_diag(model.A, np.eye(count)))
     A[size:, :size] = integrated @ model.C
     B = np.pad(model.B, ((0, count), (0, 0)))
     Q, R = np.pad(model.H[:size, :size], (0, count)), model.H[size:, size:]

@@ -7,9 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import scipy.linalg
-from jax import Array
 
-from ..eager import jit
+from ..eager import Array, jit
 from ..model import episodes as drawing
 from ..model.curvature import curvature, slope
 from ..model.linearize import linearize

@@ -4,11 +4,10 @@ from typing import Any
 
 import equinox as eqx
 import numpy as np
-from jax import Array
 from jaxtyping import Bool, Float
 
 from .. import checks
-from ..eager import is_eager, precise
+from ..eager import Array, is_eager, precise
 from ..errors import InputError
 from ..linear import matrices
 from ..linear.dense import module, product

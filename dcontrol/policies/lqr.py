@@ -4,11 +4,10 @@ from typing import Any
 
 import equinox as eqx
 import numpy as np
-from jax import Array
 from jaxtyping import Bool, Float
 
 from .. import checks
-from ..eager import is_concrete, precise
+from ..eager import Array, is_concrete, precise
 from ..errors import InputError
 from ..linear import matrices
 from ..linear.dense import module, product
@@ -117,7 +116,7 @@ def lqr(
     """
     system = as_statespace(system, "system")
     system, H = with_delay_states(system, stage_weights(system, Q, R, S, on_outputs))
-    (n, m), xp = system.B.shape, module(system.A, H)
+    n, xp = len(system.A), module(system.A, H)
     rows = () if integral is None or integral is False else _integrated(system, integrate)
     if integrate is not None and not rows:
         raise InputError("`integrate` needs a weight in `integral`.")

@@ -7,10 +7,9 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
 
 from .. import checks
-from ..eager import cast, default_float, jit
+from ..eager import Array, cast, default_float, jit
 from ..errors import InputError
 from ..io.archive import stored
 from ..model.policy import changed

@@ -6,8 +6,8 @@ from itertools import pairwise
 import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
 
+from ..eager import Array
 from ..io.archive import stored
 
 

@@ -6,10 +6,9 @@ from typing import Any, NamedTuple
 import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
 
 from .. import checks
-from ..eager import cast, is_concrete
+from ..eager import Array, cast, is_concrete
 from ..errors import InputError
 from ..io.archive import stored
 from ..model import signals

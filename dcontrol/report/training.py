@@ -31,7 +31,8 @@ def draw_history(figure: Any, history: dict[str, np.ndarray]) -> None:
 
 def plot_training(run: Run, path: str | os.PathLike | None) -> Figure:
     figure = new_figure(11, max(5.5, 0.8 + 1.1 * panels(run.response)))
-    left, right = figure.subfigures(1, 2, width_ratios=(2, 3))
+    cells = figure.add_gridspec(1, 2, width_ratios=(2, 3))
+    left, right = map(figure.add_subfigure, (cells[0], cells[1]))
     draw_history(left, run.history)
     draw_response(right, run.response, run.response_goals)
     return finished(figure, path)

@@ -5,9 +5,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import lax
 
-from ..eager import is_concrete, is_eager, jit
+from ..eager import Array, is_concrete, is_eager, jit
 from ..model import episodes as drawing
 from ..model.integrator import Integrator, change
 from ..model.plant import Plant

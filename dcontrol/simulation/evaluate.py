@@ -5,12 +5,12 @@ from typing import Any
 
 import equinox as eqx
 import jax
+import jax.core
 import jax.numpy as jnp
-from jax import Array
 from jaxtyping import Float
 
 from .. import checks
-from ..eager import default_float, jit, precise
+from ..eager import Array, default_float, jit, precise
 from ..model import episodes as drawing
 from ..model.policy import as_policy
 from ..model.signals import wrap
@@ -68,7 +68,7 @@ def _judge(task: Task, policy: Any, seed: Any, count: int) -> tuple[Evaluation, 
     shares = (settled(task, paths.x, goals, paths.ok), ~paths.ok)
     cost = jnp.where(paths.ok, total, jnp.inf).mean()
     few = (a[:_SHOWN] for a in (paths.x, paths.u, paths.y, paths.ok))
-    shown = Trajectory(paths.t, *few, paths.signals)  # pyright: ignore[reportCallIssue]
+    shown = Trajectory(paths.t, *few, signals=paths.signals)
     return Evaluation(cost, *(share.mean(dtype=dtype) for share in shares)), shown, goals[:_SHOWN]
 
 

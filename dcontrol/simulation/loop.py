@@ -1,12 +1,12 @@
-"""The one closed-loop step. Simulation scans it, training differentiates it, margins linearise it."""
+"""The one closed-loop step. It is what is simulated, trained and linearised."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array
 
+from ..eager import Array
 from ..model import sampled
 from ..model.plant import Plant
 

@@ -6,11 +6,11 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import lax
 from jaxtyping import Float
 
 from .. import checks
-from ..eager import Flat, default_float, is_eager, jit
+from ..eager import Array, Flat, default_float, is_eager, jit
 from ..errors import InputError
 from ..model.function import has_arrays
 from ..model.policy import as_policy, is_built_in

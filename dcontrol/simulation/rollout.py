@@ -6,10 +6,9 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
 
 from ..compiler.scan import batch_scan
-from ..eager import cast
+from ..eager import Array, cast
 from ..model.plant import Plant
 from ..model.task import Episode
 from . import loop as closed

@@ -8,11 +8,10 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
 from jaxtyping import Bool, Float
 
 from .. import checks
-from ..eager import default_float, is_eager, jit, precise
+from ..eager import Array, default_float, is_eager, jit, precise
 from ..errors import InputError
 from ..model.plant import Plant
 from ..model.policy import FunctionPolicy, Policy, as_policy, goal_of, is_stateful
@@ -180,4 +179,4 @@ def simulate(
     if x0.ndim == 2:
         return result
     x, u, y, ok = (np.asarray(a)[0] if is_eager() else a[0] for a in jax.tree.leaves(result)[1:])
-    return Trajectory(result.t, x, u, y, ok, plant.signals)  # pyright: ignore[reportArgumentType]
+    return Trajectory(result.t, x, u, y, ok, plant.signals)

@@ -34,19 +34,43 @@ def with_control(peer: Any, frequencies: np.ndarray) -> Any:
 
 def main() -> None:
     warnings.simplefilter("ignore")
-    header("states", "inputs", "dt", "dcontrol (ms)", "python-control (ms)", "ratio", "disk: ours / theirs")
-    for states, inputs, dt in ((4, 1, None), (4, 1, 0.05), (12, 1, None), (30, 1, 0.05), (8, 2, None), (12, 3, 0.05), (20, 4, None)):
+    header(
+        "states",
+        "inputs",
+        "dt",
+        "dcontrol (ms)",
+        "python-control (ms)",
+        "ratio",
+        "disk: ours / theirs",
+    )
+    for states, inputs, dt in (
+        (4, 1, None),
+        (4, 1, 0.05),
+        (12, 1, None),
+        (30, 1, 0.05),
+        (8, 2, None),
+        (12, 3, 0.05),
+        (20, 4, None),
+    ):
         ours = loop(states, inputs, dt)
         peer = control.ss(ours.A, ours.B, ours.C, ours.D, dt or 0)
         frequencies = np.geomspace(1e-2, 1e3 if dt is None else np.pi / dt, 1000)
-        calls = (functools.partial(dc.margins, ours), functools.partial(with_control, peer, frequencies))
+        calls = (
+            functools.partial(dc.margins, ours),
+            functools.partial(with_control, peer, frequencies),
+        )
         times = seconds(*calls)
         agreement = f"{calls[0]().disk / calls[1]()[1][0]:.4f}"
-        row(states, inputs, dt or "", 1e3 * times[0], 1e3 * times[1], times[1] / times[0], agreement)
+        row(
+            states, inputs, dt or "", 1e3 * times[0], 1e3 * times[1], times[1] / times[0], agreement
+        )
 
     header("case", "seconds")
     for inputs in (1, 3):
-        row(f"200 states, {inputs} input(s)", once(functools.partial(dc.margins, loop(200, inputs, 0.05))))
+        row(
+            f"200 states, {inputs} input(s)",
+            once(functools.partial(dc.margins, loop(200, inputs, 0.05))),
+        )
     task = cartpole.positions_task()
     call = functools.partial(dc.margins, task.plant, dc.LatentLQR(task))
     row("a recurrent latent LQR on the cart-pole, first call", once(call))

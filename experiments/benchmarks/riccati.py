@@ -27,12 +27,17 @@ def slicot(*matrices: np.ndarray) -> Any:
 
 
 def main() -> None:
-    header("n", "jit (us)", "eager (us)", "first eager call (us)", "SciPy (us)", "SLICOT (us)", "ratio")
+    header(
+        "n", "jit (us)", "eager (us)", "first eager call (us)", "SciPy (us)", "SLICOT (us)", "ratio"
+    )
     with jax.enable_x64(True):
         compiled = jax.jit(dc.dare)
         for n in (4, 12, 32, 128):
             matrices = problem(n)
-            calls = [functools.partial(f, *matrices) for f in (dc.dare, scipy.linalg.solve_discrete_are, slicot)]
+            calls = [
+                functools.partial(f, *matrices)
+                for f in (dc.dare, scipy.linalg.solve_discrete_are, slicot)
+            ]
             first = once(calls[0])
             times = seconds(functools.partial(compiled, *map(jnp.asarray, matrices)), *calls)
             shown = (f"{1e6 * t:.0f}" for t in (*times[:2], first, *times[2:]))
@@ -40,14 +45,23 @@ def main() -> None:
 
         header("case", "dcontrol (ms)", "peer", "peer (ms)", "ratio")
         problems = [problem(4, seed) for seed in range(1024)]
-        stacked, batched = [jnp.array(part) for part in zip(*problems, strict=True)], jax.jit(jax.vmap(dc.dare))
+        stacked, batched = (
+            [jnp.array(part) for part in zip(*problems, strict=True)],
+            jax.jit(jax.vmap(dc.dare)),
+        )
         assert batched(*stacked).ok.all()
         ours, *peers = seconds(
             lambda: batched(*stacked),
             lambda: [scipy.linalg.solve_discrete_are(*p) for p in problems] and None,
             lambda: [slicot(*p) for p in problems] and None,
         )
-        row("1024 problems, n = 4", 1e3 * ours, "the faster loop", 1e3 * min(peers), min(peers) / ours)
+        row(
+            "1024 problems, n = 4",
+            1e3 * ours,
+            "the faster loop",
+            1e3 * min(peers),
+            min(peers) / ours,
+        )
 
         def with_contrax(A: Any, B: Any, Q: Any, R: Any) -> Any:
             system = contrax.dss(A, B, jnp.eye(len(A)), jnp.zeros(B.shape), dt=1.0)

@@ -91,7 +91,10 @@ def main(batches: tuple[int, ...] = (64, 512, 4096)) -> None:
                 calls = [functools.partial(call, policy, x0) for call in (ours, theirs)]
                 times = seconds(*calls, budget=0.3)
                 cells.append(times[1] / times[0])
-                for a, b in zip(*(jax.tree.leaves((r[0], r[1].weights)) for r in (c() for c in calls)), strict=True):
+                for a, b in zip(
+                    *(jax.tree.leaves((r[0], r[1].weights)) for r in (c() for c in calls)),
+                    strict=True,
+                ):
                     worst = max(worst, float(jnp.linalg.norm(a - b) / jnp.linalg.norm(b)))
             ratios += cells[:-1]
             name = module.__name__.split(".")[-1]
