@@ -4,7 +4,6 @@ python -m experiments.acceptance [seeds] [task ...]
 """
 
 import sys
-import time
 from typing import Any
 
 import numpy as np
@@ -29,19 +28,17 @@ def span(values: Any, form: str) -> str:
 
 
 def main(seeds: int, names: list[str]) -> None:
-    header("task", "stable", "settled", "cost", "disk margin", "prediction", "K error", "seconds")
+    header("task", "stable", "settled", "cost", "disk margin", "prediction", "K error")
     for name in names:
         task, rows, policies = load_task(name), [], []
         for seed in range(seeds):
-            start = time.perf_counter()
             policy = dc.train(task, seed=seed, progress=False).policy
-            seconds = time.perf_counter() - start
             fresh, found = dc.evaluate(task, policy, seed=1000), dc.margins(task, policy)
-            measures = (prediction_ratio(task, policy), gain_error(policy), seconds)
+            measures = (prediction_ratio(task, policy), gain_error(policy))
             rows.append((found.stable, fresh.settled, fresh.cost, found.disk, *measures))
             policies.append(policy)
         stable, *columns = zip(*rows, strict=True)
-        cells = map(span, columns, (".1%", ".4g", ".2f", ".2f", ".0e", ".0f"))
+        cells = map(span, columns, (".1%", ".4g", ".2f", ".2f", ".0e"))
         row(name, f"{sum(stable)} of {seeds}", *cells)
         if name == "pendulum":
             print("Returns in Gymnasium:", [round(pendulum_return(p), 2) for p in policies])

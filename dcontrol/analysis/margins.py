@@ -83,9 +83,7 @@ def margins(plant: Any, policy: Any = None, *, at: Any = None, reference: Any = 
             if at is None and reference is None:
                 return Margins(worst_case.cases(plant, policy))
             if plant.vary:
-                raise InputError(
-                    "`at` and `reference` go with a plant, not a task that varies."
-                )
+                raise InputError("`at` and `reference` go with a plant, not a task that varies.")
         system = System(exact_at_equilibria(system.plant), policy, system.reference)
         x, u = np.asarray(x), np.asarray(u)
         return Margins([case_at(system, find_rest(system, warmed_up(system, x, u)), x)])

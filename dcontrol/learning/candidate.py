@@ -11,6 +11,7 @@ import jax
 import numpy as np
 
 from ..eager import to_numpy
+from ..model.episodes import goal_moves
 from ..policies.local_design import LocalDesign
 from .coordinates import Trainable, control_steps, prediction_steps
 from .descent import Demands, Pair, descend, start_optimizer
@@ -103,7 +104,10 @@ class Candidate:
         self._history: tuple[dict[str, float], ...] = ()
         self._margin_weight, self._cost = 1.0, math.inf
         self.diverged = 0
-        self.now = self.best = self._look({})
+        memoryless = trainable.actions is not None and trainable.core.encoder.memoryless
+        sees_all = np.linalg.matrix_rank(context.design.model.C) == len(context.design.A)
+        self._starts_optimal = memoryless and sees_all and not goal_moves(context.problem.task)
+        self.now = self.best = self._anchor = self._look({})
 
     def _varied(self, trainable: Trainable) -> Trainable:
         encoder: Any = getattr(trainable.core, "encoder", None)
@@ -183,6 +187,18 @@ class Candidate:
         self._margin_weight = min(max(self._margin_weight, 0.3), 100.0)
         return Demands(inspection.resting, decay, margins, self._margin_weight, fast)
 
+    def retreat(self) -> None:
+        """Go back to the anchor, the best point of this line, if the steps since have done harm.
+
+        A gradient cannot see an episode tip over into taking one more swing. The look can.
+        """
+        anchor = self._anchor
+        harm = self.now.badness()[1] - anchor.badness()[1]
+        if harm > 0.015 * abs(anchor.loss) and anchor.acceptable:
+            self.trainable = anchor.trainable
+            self._look({})
+            self.now, self._history = anchor, anchor.history
+
     def advance(self, share: float) -> None:
         """One stretch of steps at this share of the recipe's rate, and a look at the result."""
         context, recipe, inspection = self.context, self.recipe, self.now.inspection
@@ -191,9 +207,10 @@ class Candidate:
         rates = Pair(share * recipe.rate, share * 1e-2 * eagerness)
         discount = max(0.5, 1 - recipe.forgetting / context.problem.task.horizon)
         short = inspection is not None and (inspection.shortfall > 0 or not inspection.stable)
-        sizes = Pair(
-            self._control_steps(self.trainable, 1.0 if short else 0.3), self._prediction_steps
-        )
+        # With the state known, the local LQR is already optimal at the goal. Moving it would trade
+        # its margins for a little cost further out, which is the network's business.
+        local = 1.0 if short else 0.03 if self._starts_optimal else 0.3
+        sizes = Pair(self._control_steps(self.trainable, local), self._prediction_steps)
         settings = (
             sizes,
             rates,
@@ -217,3 +234,6 @@ class Candidate:
             )
         self.now = self._look(report)
         self.best = min(self.best, self.now, key=lambda snapshot: snapshot.badness(final=True))
+        if len(self._history) == 2:  # The start is no anchor: its latent model is untrained.
+            self._anchor = self.now
+        self._anchor = min(self._anchor, self.now, key=Snapshot.badness)

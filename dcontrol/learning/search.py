@@ -5,6 +5,7 @@ slow one.
 """
 
 import dataclasses
+import functools
 import itertools
 from collections.abc import Callable, Sequence
 
@@ -21,9 +22,9 @@ _GENTLE = (Recipe(rate=3e-3), Recipe(forgetting=2, narrowness=0.03))
 _ROUNDS = (
     (
         Recipe(forgetting=6, settling=0.1, narrowness=0.3),
-        Recipe(forgetting=6, narrowness=0.1),
+        Recipe(forgetting=5, settling=0.1, narrowness=1, rate=2e-2),
         Recipe(forgetting=3, settling=0.2, narrowness=0.2),
-        Recipe(forgetting=2, settling=0.1, rate=5e-3),
+        Recipe(forgetting=4, narrowness=0.05),
     ),
     (
         Recipe(forgetting=1, settling=1, narrowness=0.3, spread=1, jolt=0.1),
@@ -77,7 +78,7 @@ class Search:
                 return self.best
         else:
             leader = self._explore(start)
-        leader = self._finish("Refining", leader, (leader.recipe, _less_biased(leader.recipe)))
+        leader = self._finish("Refining", leader, _refinements(leader.recipe))
         for _ in range(_EXTENSIONS):
             if self._complete(self.best) and self._settles(self.best, begun):
                 break
@@ -90,7 +91,7 @@ class Search:
         """Go on from `leader`, pulling harder towards the goal if asked to."""
         recipe = leader.recipe
         recipe = recipe._replace(settling=2 * recipe.settling + 0.2) if pull else recipe
-        return self._finish("Extending", leader, (recipe, recipe._replace(rate=recipe.rate / 3)))
+        return self._finish("Extending", leader, (recipe, recipe._replace(rate=recipe.rate / 10)))
 
     def again(self) -> Snapshot:
         """Go on after the inspector has been given a case that the best policy fails."""
@@ -125,16 +126,24 @@ class Search:
     def _finish(self, name: str, leader: Candidate, recipes: Sequence[Recipe]) -> Candidate:
         branches = [leader.branch(recipe, next(self._seeds)) for recipe in recipes]
         self._all += branches
-        return self._race(name, branches, 14, cooling=True)[0]
+        return self._race(name, branches, 16, cooling=True)[0]
 
     def _race(
         self, name: str, field: list[Candidate], length: int, cooling: bool = False
     ) -> list[Candidate]:
         """Advance the candidates side by side, and rank them."""
         length = max(2, round(length * self._effort))
-        for done, share in enumerate(np.geomspace(1, 0.03 if cooling else 1, length)):
+
+        def advance(candidate: Candidate, share: float) -> None:
+            candidate.advance(share)
+            if cooling:
+                candidate.retreat()
+
+        for done, share in enumerate(np.geomspace(1, 0.05 if cooling else 1, length).tolist()):
             self._report(name, done / length, self.best)
-            cores.each(lambda candidate, share=share: candidate.advance(float(share)), field)
+            cores.each(functools.partial(advance, share=share), field)
+        for candidate in field:
+            candidate.retreat()
         self._report(name, 1.0, self.best)
         return _ranked(field)
 
@@ -143,13 +152,12 @@ def _ranked(field: list[Candidate]) -> list[Candidate]:
     return sorted(field, key=lambda candidate: candidate.now.badness())
 
 
-def _less_biased(recipe: Recipe) -> Recipe:
+def _refinements(recipe: Recipe) -> tuple[Recipe, Recipe]:
     """Nearer to the gradient of the user's own cost, now that a way to the goal is known."""
     if not recipe.forgetting:
-        return recipe._replace(rate=2 * recipe.rate)
-    return recipe._replace(
-        forgetting=recipe.forgetting / 3,
-        settling=recipe.settling / 2,
-        rate=recipe.rate / 2,
-        spread=0.0,
+        return recipe, recipe._replace(rate=2 * recipe.rate)
+    recipe = recipe._replace(spread=0.0, settling=recipe.settling / 2)
+    return (
+        recipe._replace(forgetting=0.7 * recipe.forgetting, rate=2e-2),
+        recipe._replace(forgetting=0.3 * recipe.forgetting, rate=5e-3),
     )

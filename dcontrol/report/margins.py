@@ -31,7 +31,7 @@ def _curve(loop: LinearLoop, index: int) -> tuple[np.ndarray, np.ndarray]:
 
 def _bode(gain: Any, phase: Any, w: np.ndarray, L: np.ndarray, channel: Channel) -> None:
     degrees = np.degrees(np.unwrap(np.angle(L)))
-    degrees -= 360 * np.ceil((degrees[0] - 90) / 360)
+    degrees -= 360 * np.round((degrees[np.argmin(np.abs(1 + L))] + 180) / 360)
     gain.semilogx(w, 20 * np.log10(np.abs(L) + 1e-15), color=BLUE)
     gain.axhline(0, color=GREY, linewidth=0.8)
     phase.semilogx(w, degrees, color=BLUE)
@@ -44,14 +44,17 @@ def _bode(gain: Any, phase: Any, w: np.ndarray, L: np.ndarray, channel: Channel)
         level = np.interp(frequency, w, degrees)
         phase.plot([frequency] * 2, [level - lag, level], color=GREEN, marker="_", linewidth=2)
         phase.axhline(level - lag, color=GREY, linewidth=0.8)
-        _label(phase, f"{abs(lag):.3g}\N{DEGREE SIGN}", frequency, level - lag / 2, w)
+        if abs(lag) == channel.phase_deg:
+            _label(phase, f"{abs(lag):.3g}\N{DEGREE SIGN}", frequency, level - lag / 2, w)
     gain.set(ylabel="gain (dB)", title="Open loop")
     phase.set(ylabel="phase (deg)", xlabel="frequency (rad/s)")
 
 
 def _label(axes: Any, text: str, x: float, y: float, w: np.ndarray) -> None:
     shift, side = (-5, "right") if x > w[-1] / 5 else (5, "left")
-    axes.annotate(text, (x, y), (shift, 0), textcoords="offset points", ha=side, va="center")
+    backing = {"facecolor": "white", "edgecolor": "none", "alpha": 0.8, "pad": 1}
+    place = {"textcoords": "offset points", "ha": side, "va": "center"}
+    axes.annotate(text, (x, y), (shift, 0), bbox=backing, **place)
 
 
 def _nyquist(axes: Any, L: np.ndarray, channel: Channel) -> None:
