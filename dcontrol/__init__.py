@@ -20,8 +20,8 @@ __all__ = [  # noqa: F405, RUF022
     # Analysis
     "spectral_radius", "stability_loss", "Margins", "margins", "margin_loss",
     "region_of_attraction",
-    # Files
-    "save", "load",
+    # Files and other libraries
+    "save", "load", "export_c", "to_control", "from_control",
     # Errors
     "Error", "InputError", "SolveError", "MarginError", "TrainingError", "ArchiveError",
 ]  # fmt: skip

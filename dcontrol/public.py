@@ -6,7 +6,9 @@ from .analysis.margin_loss import margin_loss
 from .analysis.margins import margins
 from .analysis.result import Margins
 from .errors import ArchiveError, Error, InputError, MarginError, SolveError, TrainingError
+from .export.files import export_c
 from .io.archive import load, save
+from .io.python_control import from_control, to_control
 from .learning.train import train
 from .linear.kalman import kalman
 from .linear.lyapunov import dlyap, lyap

@@ -5,12 +5,14 @@ python -m experiments.derivative_feedback [seeds] [figure.png]
 A two-layer MLP and its branch are trained with and without the penalty, at three sample times.
 Each seed starts both from the same random derivative gain, of a fast-mode radius between 0.2 and
 1.4. Both keep the loss on the whole loop's spectral radius. Rates are among the outputs.
+Every policy is judged on the same 200 starts; the variance is that between those episodes.
 """
 
 import sys
 import warnings
 from typing import Any
 
+import jax
 import numpy as np
 from matplotlib.figure import Figure
 
@@ -35,7 +37,7 @@ def first_policy(task: Any, seed: int) -> Any:
     return dc.WithDerivative(dc.MLP(task, hidden=(32, 32), seed=seed), gain, dt=task.plant.dt)
 
 
-def trial(task: Any, seed: int, penalty: bool) -> dict[str, float]:
+def trial(task: Any, reach: Any, seed: int, penalty: bool) -> dict[str, float]:
     options = {"seed": seed, "fast_mode_penalty": penalty, "effort": 0.4, "progress": False}
     try:
         run = dc.train(task, first_policy(task, seed), **options)
@@ -43,10 +45,15 @@ def trial(task: Any, seed: int, penalty: bool) -> dict[str, float]:
         run = error.run
     dt, (low, high) = task.plant.dt, task.plant.input_limits
     faster = dc.margins(task.plant.replace(dt=dt / 10), run.policy.replace(dt=dt / 10))
+    starts = np.random.default_rng(0).uniform(-1, 1, (200, len(reach))) * reach
+    paths = dc.simulate(task.plant, run.policy, starts, steps=task.horizon)
+    costs = jax.vmap(jax.vmap(task.cost.function))(paths.x[:, :-1], paths.u)
+    returns = -dt * np.sum(np.asarray(costs), axis=1)
     # The second difference has no gain at low frequency, and a gain of 4 at the Nyquist frequency.
-    chatter = np.diff(run.response.u / ((high - low) / 2), 2, axis=1) / 4
+    chatter = np.diff(paths.u / ((high - low) / 2), 2, axis=1) / 4
     return {
-        "return": -dt * run.evaluation.cost,
+        "return": returns.mean(),
+        "variance": returns.var(),
         "energy": np.mean(chatter**2),
         "radius": run.margins.fast_mode_radius,
         "unstable": not run.margins.stable,
@@ -79,10 +86,10 @@ def main(seeds: int, path: str | None) -> None:
             plant = module.plant().replace(dt=dt)
             task = dc.Task(plant, cost=module.cost, start=start, horizon=round(SECONDS / dt))
             for penalty in (False, True):
-                trials = [trial(task, seed, penalty) for seed in range(seeds)]
+                trials = [trial(task, reach, seed, penalty) for seed in range(seeds)]
                 results[penalty] += trials
                 of = {name: np.array([t[name] for t in trials]) for name in trials[0]}
-                figures = (of["return"].mean(), of["return"].var(), of["energy"].mean())
+                figures = (of["return"].mean(), of["variance"].mean(), of["energy"].mean())
                 counts = (f"{of[k].sum()} of {seeds}" for k in ("unstable", "unstable faster"))
                 name = module.__name__.split(".")[-1]
                 row(name, dt, "yes" if penalty else "no", *figures, of["radius"].max(), *counts)

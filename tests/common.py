@@ -44,3 +44,24 @@ def differences(function, at, step=1e-6):
     at = np.asarray(at, float)
     moves = np.eye(at.size).reshape(-1, *at.shape) * step
     return np.reshape([(function(at + d) - function(at - d)) / (2 * step) for d in moves], at.shape)
+
+
+def regulator():
+    trim = dc.trim(pendulum())
+    return dc.lqg(
+        dc.linearize(pendulum(), trim.x, trim.u), np.eye(2), 1, np.eye(2), np.eye(2)
+    ).policy(trim)
+
+
+POLICIES = {
+    "static": lambda: dc.LatentLQR(balancing(), integral=True, hidden=(3,), latent=4),
+    "window": lambda: dc.LatentLQR(
+        balancing(), encoder=dc.encoders.Window(2), hidden=(3,), latent=3
+    ),
+    "observer": lambda: dc.LatentLQR(
+        balancing(), encoder=dc.encoders.Observer(), hidden=(3,), latent=3
+    ),
+    "derivative": lambda: dc.WithDerivative(dc.MLP(balancing(), hidden=(3,)), [[1.0, 0]], dt=0.02),
+    "pid": lambda: dc.PID([[20, 0]], 0, [[5, 0]], dt=0.02, limits=(-6, np.inf), filter=0.1),
+    "lqg": regulator,
+}

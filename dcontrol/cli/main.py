@@ -7,7 +7,7 @@ import os
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -49,6 +49,14 @@ def _command() -> Iterator[None]:
     except Error as error:
         typer.echo(f"Error: {error}", err=True)
         raise typer.Exit(1 if isinstance(error, TrainingError) else 2) from error
+
+
+def _policy(run: Path) -> Any:
+    from ..learning.run import POLICY
+
+    if not run.exists():
+        raise InputError(f"{run} does not exist. Give a folder that `dcontrol train` wrote.")
+    return dc.load(run / POLICY if run.is_dir() else run)
 
 
 @app.command("list")
@@ -104,11 +112,9 @@ def check(
 ) -> None:
     """Check a policy's margins. Exit 0 if they hold, 1 if they fall short, 2 for bad input."""
     with _command():
-        from ..learning.run import POLICY, task_source
+        from ..learning.run import task_source
 
-        if not run.exists():
-            raise InputError(f"{run} does not exist. Give a folder that `dcontrol train` wrote.")
-        policy = dc.load(run / POLICY if run.is_dir() else run)
+        policy = _policy(run)
         source = task or sources.recalled(task_source(run), run)
         found = dc.margins(sources.load_task(source), policy)
         short = found.shortfalls(
@@ -128,3 +134,18 @@ def check(
             verdict = [f"FAILS: {message}." for message in messages] or ["Holds."]
             typer.echo("\n".join([f"Task: {source}", str(found), *verdict]))
     raise typer.Exit(1 if short else 0)
+
+
+@app.command()
+def export(
+    run: Annotated[Path, typer.Argument(help="A run folder, or a saved policy.")],
+    folder: Annotated[Path, typer.Option("--c", help="Where to write the C files.")],
+    name: Annotated[
+        str, typer.Option(help="The prefix of the files and functions.")
+    ] = "controller",
+    force: Annotated[bool, typer.Option("--force", help="Replace edited files too.")] = False,
+) -> None:
+    """Write a policy as C99, with a self-test."""
+    with _command():
+        for path in dc.export_c(_policy(run), folder, name=name, overwrite=force):
+            typer.echo(path)

@@ -50,13 +50,20 @@ def data_arguments(name: str, count: int) -> Sequence[int] | None:
     return range(count) if name in _NUMPY else _INDEXED.get(name)
 
 
-def move(equation: Any, args: Sequence[np.ndarray]) -> list[np.ndarray]:
-    """The results of the equation on integer labels. A filled-in element gets a negative one."""
+def origins(equation: Any, args: Sequence[Any], indices: Sequence[Any]) -> list[np.ndarray]:
+    """For each result, where its elements stand in the moved arguments laid end to end.
+
+    `indices` has the values of the other arguments. An element that is filled in gets -1.
+    """
     name, params = equation.primitive.name, equation.params
+    labels, start = list(indices), 0
+    for i in data_arguments(name, len(args)) or ():
+        labels[i] = np.arange(start, start + args[i].size, dtype=np.int32).reshape(args[i].shape)
+        start += args[i].size
     if name in _NUMPY:
-        results = _NUMPY[name](*args, **params)
+        results = _NUMPY[name](*labels, **params)
     else:
         params = {**params, "fill_value": -1} if name == "gather" else params
         with jax.core.eval_context():
-            results = equation.primitive.bind(*args, **params)
+            results = equation.primitive.bind(*labels, **params)
     return [np.asarray(r) for r in (results if equation.primitive.multiple_results else [results])]

@@ -35,6 +35,7 @@ def _plain(primitive: Any) -> Any:
 
 
 _ADD = _plain(lax.add_p)
+_SELECT = _plain(lax.select_n_p)
 _MUL = jax.make_jaxpr(lax.mul)(1.0, 1.0).eqns[0]
 # Maximum and minimum are absent: at a tie, a chain of them would share the derivative unevenly.
 _REDUCTIONS = {"reduce_sum": _ADD, "reduce_and": _plain(lax.and_p), "reduce_or": _plain(lax.or_p)}
@@ -50,10 +51,14 @@ def _is_loose(node: Node) -> bool:
 
 
 class Lowering:
-    """Adds the equations of jaxprs to one graph."""
+    """Adds the equations of jaxprs to one graph.
 
-    def __init__(self) -> None:
-        self.graph = Graph()
+    With `values_only`, nothing will be differentiated: custom derivative rules are dropped, and a
+    conditional becomes a choice between the results of all its branches.
+    """
+
+    def __init__(self, *, values_only: bool = False) -> None:
+        self.graph, self._values_only = Graph(), values_only
         self._level = 1
 
     def input(self, shape: Sequence[int], dtype: Any, *, split: bool = True) -> Node:
@@ -90,8 +95,17 @@ class Lowering:
     def _equation(self, equation: Any, args: list[Node]) -> list[Node]:
         name, graph = equation.primitive.name, self.graph
         outs = [var.aval for var in equation.outvars]
+        empty = name in ("dot_general", "reduce_sum") and not all(arg.size for arg in args)
+        if outs and (empty or not any(math.prod(out.shape) for out in outs)):
+            return [graph.constant(np.zeros(out.shape), out.dtype) for out in outs]
         if name == "jit":
             return self.call(equation.params["jaxpr"], args)
+        if self._values_only and name in ("custom_jvp_call", "custom_vjp_call"):
+            return self.call(equation.params["call_jaxpr"], args)
+        if self._values_only and name == "cond":
+            branches = [self.call(branch, args[1:]) for branch in equation.params["branches"]]
+            choices = zip(outs, *branches, strict=True)
+            return [self._elementwise(_SELECT, [args[0], *cases], out) for out, *cases in choices]
         if name == "iota":
             indices = np.indices(outs[0].shape)[equation.params["dimension"]]
             return [graph.constant(indices, outs[0].dtype)]
@@ -129,11 +143,7 @@ class Lowering:
             or (all(map(_is_loose, data)) and all(math.prod(o.shape) <= 4 * SMALL for o in outs))
         ):
             return None
-        ends = np.cumsum([node.size for node in data])
-        labels = [arg.data for arg in args]
-        for i, node, end in zip(moved, data, ends, strict=True):
-            labels[i] = np.arange(end - node.size, end, dtype=np.int32).reshape(node.shape)
-        results = layout.move(equation, labels)
+        results = layout.origins(equation, args, [arg.data for arg in args])
         if any((result < 0).any() for result in results):
             return None
         if constant:
@@ -247,6 +257,18 @@ def _deepest(args: Sequence[Node], level: int) -> list[Node]:
     """The operands that decide between scalars and a whole array: the widest that vary most."""
     deepest = [arg for arg in args if arg.level == level]
     return [arg for arg in deepest if arg.shape] or deepest
+
+
+def product_labels(node: Node) -> tuple[list[str], list[str], list[str]]:
+    """A letter for each axis of a matrix product's two factors and of its result, as in einsum."""
+    (summed, partners), (shared, twins) = node.data.params["dimension_numbers"]
+    left, right = node.args
+    letters = iter("abdefghjklmnopqrstw")
+    first = [next(letters) for _ in left.shape]
+    paired = dict(zip((*partners, *twins), (*summed, *shared), strict=True))
+    second = [first[paired[i]] if i in paired else next(letters) for i in range(len(right.shape))]
+    alone = [label for label in first + second if (label in first) != (label in second)]
+    return first, second, [first[axis] for axis in shared] + alone
 
 
 def reaches(closed: Any) -> np.ndarray:

@@ -13,7 +13,7 @@ import numpy as np
 from jax import lax
 
 from .graph import Node, in_order
-from .lower import ELEMENTWISE
+from .lower import ELEMENTWISE, product_labels
 from .trig import sincos
 
 
@@ -31,6 +31,11 @@ class Evaluator:
     def compute(self, nodes: Sequence[Node]) -> None:
         for node in in_order(nodes, self._values.__contains__):
             self._values[node] = self._node(node)
+
+    def value(self, node: Node) -> np.ndarray:
+        """The value of a node of level 0."""
+        self.compute([node])
+        return np.asarray(self._values[node], node.dtype)
 
     def batched(self, nodes: Sequence[Node]) -> list[Any]:
         """The values of `nodes`, each with the batch axis."""
@@ -123,20 +128,13 @@ class Evaluator:
         return None
 
     def _product(self, node: Node, params: Any, args: list[Any]) -> Any:
-        (left_axes, right_axes), (shared_axes, _) = params["dimension_numbers"]
         left, right = node.args
-        if shared_axes or not left.dtype == right.dtype == node.dtype:
+        if not left.dtype == right.dtype == node.dtype:
             return None
-        labels = iter("abcdefghijklmnopqrstuvwxy")
-        first = [next(labels) for _ in left.shape]
-        paired = dict(zip(right_axes, left_axes, strict=True))
-        second = [
-            first[paired[i]] if i in paired else next(labels) for i in range(len(right.shape))
-        ]
-        kept = [label for label in first + second if (label in first) != (label in second)]
+        first, second, kept = product_labels(node)
         if left.level and right.level and left.size * right.size <= 2**16:
             # A product for each sample: as a sum of elementwise products it runs along the batch.
-            order = kept + [label for label in first if label in second]
+            order = kept + [label for label in first if label not in kept]
             factors = [
                 jnp.expand_dims(
                     jnp.transpose(value, [*(own.index(i) for i in order if i in own), len(own)]),

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 
 from ..eager import Array
 from ..model.policy import changed
+from ..model.signals import excess
 from ..model.task import Episode
 from ..policies.derivative import rewrapped, unwrapped
 from ..policies.frame import Frame, Framed
@@ -40,25 +41,23 @@ _guarded.defvjp(lambda u: (u, None), lambda _, cotangent: (jax.tree.map(_finite,
 
 
 @jax.custom_vjp
-def _leaky(wanted: Array, limited: Array, scale: Array) -> Array:
+def _leaky(wanted: Array, limited: Array, past: Array) -> Array:
     return limited
 
 
-def _leak(saved: tuple[Array, Array], cotangent: Array) -> tuple[Array, Array, None]:
-    excess, scale = saved
-    inwards = excess * cotangent > 0
-    return jnp.where(inwards, _LEAK * cotangent / (1 + (excess / scale) ** 2), 0), cotangent, None
+def _leak(past: Array, cotangent: Array) -> tuple[Array, Array, None]:
+    return jnp.where(past * cotangent > 0, _LEAK * cotangent / (1 + past**2), 0), cotangent, None
 
 
-_leaky.defvjp(lambda wanted, limited, scale: (limited, (wanted - limited, scale)), _leak)
+_leaky.defvjp(lambda wanted, limited, past: (limited, past), _leak)
 
 
 class _LeakyFrame(Frame):
     """The same limits, but some of the gradient that would bring an input off one gets through."""
 
     def limit(self, u: Array) -> Array:
-        rows = zip(u, super().limit(u), self.u_scale.astype(u.dtype), strict=True)
-        return jnp.stack([_leaky(*row) for row in rows])
+        past = excess(u, self.low, self.high) / self.u_scale.astype(u.dtype)
+        return jnp.stack([_leaky(*row) for row in zip(u, super().limit(u), past, strict=True)])
 
 
 def _with_leak(policy: Any) -> Any:

@@ -32,6 +32,10 @@ class Plant(eqx.Module):
     integrator: Integrator | None = eqx.field(static=True)
     """None for a plant in discrete time."""
 
+    def __hash__(self) -> int:
+        """By identity, since arrays have no hash. This lets `jax.jit` take a bound `step`."""
+        return id(self)
+
     @property
     def dt(self) -> float:
         return self.signals.dt

@@ -35,6 +35,10 @@ class Goal(Constants):
 class Policy(eqx.Module):
     """A controller: `state = policy.init(y)`, then `state, u = policy.step(state, y)`."""
 
+    def __hash__(self) -> int:
+        """By identity, since arrays have no hash. This lets `jax.jit` take a bound `step`."""
+        return id(self)
+
     @abc.abstractmethod
     def init(self, y: Any) -> Any:
         """The state before the first step, given the first measurement."""

@@ -31,6 +31,17 @@ def clip(u: Any, low: Any, high: Any) -> Any:
     return jnp.where(u > high, high, u) if np.isfinite(high).any() else u
 
 
+def excess(u: Any, low: Any, high: Any) -> Any:
+    """How far `u` is past its limits.
+
+    `u - clip(u)` would not do: a compiler may round the two copies of `u` differently, and inside
+    the limits the result must be exactly zero.
+    """
+    return jnp.where(
+        (u < np.array(low, u.dtype)) | (u > np.array(high, u.dtype)), u - clip(u, low, high), 0
+    )
+
+
 def names(given: Any, argument: str, prefix: str) -> tuple[str, ...]:
     """Signal names from names or a count."""
     if isinstance(given, str):
@@ -47,6 +58,11 @@ def names(given: Any, argument: str, prefix: str) -> tuple[str, ...]:
 def limits(given: Any, size: int, argument: str) -> tuple[np.ndarray, np.ndarray]:
     """The lower and upper limit of each input; infinite where there is none."""
     given = (-np.inf, np.inf) if given is None else given
+    if isinstance(given, tuple | list) and len(given) == 2:
+        given = [
+            open_end if end is None else end
+            for end, open_end in zip(given, (-np.inf, np.inf), strict=True)
+        ]
     low, high = checks.interval(given, size, argument, finite=False)
     if np.any(low == high):
         raise InputError(

@@ -98,8 +98,9 @@ def search(plant: Plant, x: Any, u: Any, rows: Any, targets: Any, scale: Any = N
     direct = rows[:, : guesses.shape[1]]
     guesses = guesses * (1 - direct.sum(0))[None] + (targets @ direct)[None]
     found = _first_that_works(plant, guesses, rows, targets, scale)
-    point = xp.concatenate([found.x, found.u]) * (1 - direct.sum(0)) + targets @ direct
-    return Equilibrium(point[:n], point[n:], found.y, found.ok, plant.signals)
+    exact = xp.concatenate([found.x, found.u, found.y]) * (1 - rows.sum(0)) + targets @ rows
+    x, u, y = xp.split(exact, [n, guesses.shape[1]])
+    return Equilibrium(x, u, y, found.ok, plant.signals)
 
 
 def why_not_held(plant: Plant, found: Equilibrium) -> str | None:

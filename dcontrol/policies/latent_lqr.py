@@ -17,6 +17,7 @@ from ..io.archive import stored
 from ..linear.dense import module, product, solve
 from ..model.function import UserFunction
 from ..model.policy import changed
+from ..model.signals import excess
 from ..model.task import Task
 from . import encoders, latent_model
 from .frame import Frame, Framed
@@ -192,7 +193,9 @@ def _step(
     action = sum(product(model.gain, part) @ feature for part, feature in pairs)
     wanted = frame.wanted_input(seen.holding - action)
     u = frame.limit(wanted)
-    integral = policy.integral.update(state.integral, seen.error, wanted - u)
+    integral = policy.integral.update(
+        state.integral, seen.error, excess(wanted, frame.low, frame.high)
+    )
     return LatentState(jnp.asarray(z), memory, integral, frame.deviation(u), seen.shift), u
 
 

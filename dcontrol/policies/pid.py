@@ -158,7 +158,7 @@ class PID(Policy):
         push = times(ki, error) * self.dt
         u = signals.clip(held + push, *self.limits)
         # Just so much of the push as brings the input to its limit.
-        cut = held + push - u
+        cut = signals.excess(held + push, *self.limits)
         push = jnp.where(
             winds_up(push, cut), jnp.where(jnp.abs(cut) < jnp.abs(push), push - cut, 0), push
         )

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import numpy as np
 
 
 def seconds(*calls: Callable[[], Any], budget: float = 1.0) -> list[float]:
@@ -31,7 +32,9 @@ def once(call: Callable[[], Any]) -> float:
 
 
 def row(*cells: Any) -> None:
-    texts = (f"{cell:.3g}" if isinstance(cell, float) else str(cell) for cell in cells)
+    texts = (
+        f"{cell:.3g}" if isinstance(cell, float | np.floating) else str(cell) for cell in cells
+    )
     print("|", " | ".join(texts), "|", flush=True)
 
 

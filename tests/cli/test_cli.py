@@ -36,6 +36,7 @@ def test_train_and_check_a_users_file(call, tmp_path):
 
     shutil.move("project", "moved")
     assert call("check", "moved/run", "--gain-db", "6", "--plot", "loop.png").exit_code == 0
+    assert call("export", "moved/run", "--c", "firmware").stdout.startswith("firmware/controller.h")
     short = call("check", "moved/run", "--gain-db", "40", "--json")
     assert short.exit_code == 1 and json.loads(short.stdout)["shortfalls"][0].startswith("gain_db")
     changed = call("check", "moved/run", "--task", "worse.py")

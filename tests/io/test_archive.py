@@ -1,4 +1,5 @@
 import json
+from pathlib import Path
 
 import equinox as eqx
 import jax
@@ -8,30 +9,9 @@ import pytest
 import safetensors.numpy
 
 import dcontrol as dc
-from tests.common import balancing, pendulum
+from tests.common import POLICIES, balancing, pendulum
 
 PLANT = pendulum()
-
-
-def regulator():
-    trim = dc.trim(PLANT)
-    return dc.lqg(dc.linearize(PLANT, trim.x, trim.u), np.eye(2), 1, np.eye(2), np.eye(2)).policy(
-        trim
-    )
-
-
-POLICIES = {
-    "static": lambda: dc.LatentLQR(balancing(), integral=True, hidden=(3,), latent=4),
-    "window": lambda: dc.LatentLQR(
-        balancing(), encoder=dc.encoders.Window(2), hidden=(3,), latent=3
-    ),
-    "observer": lambda: dc.LatentLQR(
-        balancing(), encoder=dc.encoders.Observer(), hidden=(3,), latent=3
-    ),
-    "derivative": lambda: dc.WithDerivative(dc.MLP(balancing(), hidden=(3,)), [[1.0, 0]], dt=0.02),
-    "pid": lambda: dc.PID([[20, 0]], 0, [[5, 0]], dt=0.02, limits=(-6, np.inf), filter=0.1),
-    "lqg": regulator,
-}
 
 
 def inputs(policy):
@@ -46,6 +26,13 @@ def test_a_policy_comes_back_whole(name, tmp_path):
     assert jax.tree.structure(loaded) == jax.tree.structure(policy)
     np.testing.assert_array_equal(inputs(loaded), inputs(policy))
     assert [path.name for path in tmp_path.iterdir()] == ["policy"]
+
+
+@pytest.mark.parametrize("name", POLICIES)
+def test_archives_of_format_1_still_give_their_inputs(name):
+    folder = Path(__file__).parent / "archives/1"
+    expected = json.loads((folder / "inputs.json").read_text())[name]
+    np.testing.assert_allclose(inputs(dc.load(folder / f"{name}.dcz")), expected, 1e-6, 1e-9)
 
 
 def test_a_users_module_is_passed_back_and_gets_its_arrays(tmp_path):

@@ -9,6 +9,7 @@ import dcontrol as dc
 from experiments.measures import prediction_ratio
 from plants import cartpole
 from tests.common import balancing, linear_plant, pendulum, quadratic
+from tests.export.harness import Controller, needs_cc
 
 
 @pytest.fixture(scope="module")
@@ -32,6 +33,16 @@ def test_the_latent_model_is_real(swing_up):
         run.policy.K, np.linalg.solve(R + B.T @ P @ B, B.T @ P @ A), 1e-6, 1e-8
     )
     assert prediction_ratio(task, run.policy) < 0.5
+
+
+@needs_cc
+def test_the_exported_c_swings_the_cart_pole_up(swing_up, tmp_path):
+    task, run = swing_up
+    controller, x = Controller(run.policy, tmp_path), np.array([0, 3.1, 0, 0])
+    controller.init(x)
+    for _ in range(task.horizon):
+        x = task.plant.step(x, controller.step(x))
+    assert np.cos(x[1]) > 0.9999 and abs(x[0]) < 0.02
 
 
 def test_the_gain_limits_hold_in_nonlinear_simulation(swing_up):

@@ -107,3 +107,12 @@ def test_bad_input():
         dc.tf(1, [1, 0], dt=0.1, delay=0.15)
     with pytest.raises(dc.InputError, match="no finite model"):
         dc.tf(1, [1, 1], delay=1).feedback()
+
+
+def test_python_control_both_ways():
+    system = dc.tf([1, 0.2], [1, -1.8, 0.85], dt=0.1, delay=0.2)
+    peer = dc.to_control(system)
+    np.testing.assert_allclose(peer(np.exp(0.1j * W)), response(system)[:, 0, 0])
+    np.testing.assert_allclose(response(dc.from_control(peer)), response(system))
+    named = dc.StateSpace(-1, 1, 1, inputs=("force",))
+    assert dc.from_control(dc.to_control(named)).inputs == ("force",)

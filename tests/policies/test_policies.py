@@ -80,12 +80,28 @@ def test_angles_wrap_and_inputs_are_limited(kind):
     assert dc.margins(pendulum(dt=0.002), policy.replace(dt=0.002)).stable
 
 
+def test_bound_methods_can_be_compiled_and_mapped():
+    policy, plant, y = dc.LatentLQR(balancing()), pendulum(), np.float32([0.1, 0])
+    _, u = jax.jit(policy.step)(policy.init(y), y)
+    assert jax.vmap(policy.step)(jax.vmap(policy.init)(y[None]), y[None])[
+        1
+    ].item() == pytest.approx(u.item())
+    np.testing.assert_allclose(jax.jit(plant.step)(y, u), plant.step(y, u), rtol=1e-5)
+
+
 def test_pid_follows_its_equation():
     policy = dc.PID(2.0, 3.0, 0.5, dt=0.1, reference=1.0, bias=4.0)
     state, u = policy.step(policy.init([0.0]), [0.0])
     assert u == pytest.approx(4 + 2 + 0.3)
     state, u = policy.step(state, [0.2], reference=[2.0])
     assert u == pytest.approx(4 + 3.6 + 0.3 + 0.54 - 1)
+
+
+def test_an_integrator_never_pauses_inside_the_limits():
+    policy = dc.LatentLQR(balancing(), integral=True, hidden=(3,), latent=4)
+    ys = np.random.default_rng(0).normal(0, 0.02, (200, 2)).astype(np.float32)
+    steps = [policy.step(policy.init(y), y) for y in ys]
+    assert all(abs(u) < 6 and state.integral != 0 for state, u in steps)
 
 
 def test_pid_does_not_wind_up():
