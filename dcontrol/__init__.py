@@ -24,6 +24,7 @@ __all__ = [  # noqa: F405, RUF022
     "save", "load", "export_c", "to_control", "from_control",
     # Errors
     "Error", "InputError", "SolveError", "MarginError", "TrainingError", "ArchiveError",
+    "Interrupted",
 ]  # fmt: skip
 
 

@@ -29,3 +29,11 @@ class TrainingError(Error):
     def __init__(self, message: str, run: Any = None) -> None:
         super().__init__(message)
         self.run = run
+
+
+class Interrupted(KeyboardInterrupt):
+    """Ctrl-C stopped training. `run` holds the best policy so far, which may not be acceptable."""
+
+    def __init__(self, run: Any) -> None:
+        super().__init__("Training was interrupted. This exception's `run` holds the best so far.")
+        self.run = run

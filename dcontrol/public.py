@@ -5,7 +5,15 @@ from .analysis.attraction import region_of_attraction
 from .analysis.margin_loss import margin_loss
 from .analysis.margins import margins
 from .analysis.result import Margins
-from .errors import ArchiveError, Error, InputError, MarginError, SolveError, TrainingError
+from .errors import (
+    ArchiveError,
+    Error,
+    InputError,
+    Interrupted,
+    MarginError,
+    SolveError,
+    TrainingError,
+)
 from .export.files import export_c
 from .io.archive import load, save
 from .io.python_control import from_control, to_control

@@ -213,17 +213,22 @@ class Margins:
         names = self.loop and self.loop.output_names
         return self.outputs if names and len(names) <= 12 else ()
 
+    def table(self) -> list[tuple[str, ...]]:
+        """The margins as rows of text under a heading; none for an unstable loop."""
+        if not self.stable:
+            return []
+        rows = [("", "gain", "phase (deg)", "delay (s)", "disk"), _row("all inputs", self)]
+        rows += [_row(f"input {c.name}", c) for c in self.inputs if len(self.inputs) > 1]
+        return rows + [_row(f"output {c.name}", c) for c in self._few_outputs()]
+
     def __repr__(self) -> str:
         verdict = "stable" if self.stable else "UNSTABLE"
         lines = [f"Margins: {verdict}, spectral radius {self.spectral_radius:.6g}"]
         if len(self.cases) > 1:
             lines.append(f"The worst of {len(self.cases)} sampled cases is{_where(self._worst)}.")
-        if self.stable:
-            rows = [("", "gain", "phase (deg)", "delay (s)", "disk"), _row("all inputs", self)]
-            rows += [_row(f"input {c.name}", c) for c in self.inputs if len(self.inputs) > 1]
-            rows += [_row(f"output {c.name}", c) for c in self._few_outputs()]
-            widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-            lines += ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+        rows = self.table()
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        lines += ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
         if self.fast_mode_radius:
             lines.append(f"Fast-mode radius: {self.fast_mode_radius:.4g}")
         return "\n".join([*lines, *(f"Note: {note}." for note in self.notes)])

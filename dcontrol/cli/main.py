@@ -13,7 +13,7 @@ import typer
 
 import dcontrol as dc
 
-from ..errors import Error, InputError, TrainingError
+from ..errors import Error, InputError, Interrupted, TrainingError
 from . import sources
 
 app = typer.Typer(
@@ -79,21 +79,22 @@ def train(
 ) -> None:
     """Train a latent LQR, print its margins, and save the run."""
     with _command():
-        from ..learning.run import unused_folder
+        from ..learning.run import obstacle
 
         name = sources.short_name(task)
         choices = (Path("runs", f"{name}-{n}" if n > 1 else name) for n in itertools.count(1))
-        folder = unused_folder(out or next(path for path in choices if not path.exists()))
+        folder = out or next(path for path in choices if not (path.exists() and obstacle(path)))
         required = {"gain_db": gain_db, "phase_deg": phase_deg, "delay": delay, "disk": disk}
-        run = failure = None
+        options = {"require": required, "out": folder, "source": sources.recorded(task, folder)}
+        saved = f"Saved the policy, its metrics, a plot and report.html in {folder}"
         try:
-            run = dc.train(sources.load_task(task), seed=seed, require=required)
+            typer.echo(f"{dc.train(sources.load_task(task), seed=seed, **options)}\n{saved}")
         except TrainingError as error:
-            run, failure = error.run, error
-        run.save(folder, source=sources.recorded(task, folder))
-        typer.echo(f"{run}\nSaved the policy, its metrics and a plot in {folder}")
-        if failure:
-            raise failure
+            typer.echo(f"{error.run}\n{saved}")
+            raise
+        except Interrupted as stop:
+            typer.echo(f"{stop.run}\n{saved}\nInterrupted. Give the same command to resume.")
+            raise typer.Exit(130) from stop
 
 
 @app.command()

@@ -1,5 +1,6 @@
 """A batched scan, compiled through the scalar form."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,6 +12,8 @@ from jax.tree_util import Partial
 from .graph import Node, in_order
 from .lower import Lowering
 from .xla import Evaluator
+
+_LONG = 4096
 
 
 def batch_scan(
@@ -62,13 +65,28 @@ def batch_scan(
         inner = outer.given(inputs, _flat(now + x))
         return [inner.batched(p) for p in updated], [inner.batched(p) for p in recorded]
 
-    last, ys = lax.scan(
-        jax.checkpoint(body, prevent_cse=False),
-        _cut(carry, carry_in, 0),
-        _cut(xs, xs_in, 1),
-        length=length,
-    )
+    last, ys = _lean_scan(body, _cut(carry, carry_in, 0), _cut(xs, xs_in, 1), length)
     return _join(last, carry_in, carry, 0), _join(ys, ys_out, y_shapes, 1)
+
+
+def _lean_scan(body: Callable[[Any, Any], Any], carry: Any, xs: Any, length: int) -> Any:
+    """`lax.scan`, keeping for reverse mode each step's carry; for a long one, only each block's."""
+    step = jax.checkpoint(body, prevent_cse=False)
+    if length <= _LONG:
+        return lax.scan(step, carry, xs, length=length)
+    size = math.isqrt(length)
+    blocks, rest = divmod(length, size)
+    block = jax.checkpoint(lambda c, xs: lax.scan(step, c, xs, length=size), prevent_cse=False)
+    early = jax.tree.map(lambda a: a[: blocks * size].reshape(blocks, size, *a.shape[1:]), xs)
+    carry, first = lax.scan(block, carry, early, length=blocks)
+    carry, second = lax.scan(
+        step, carry, jax.tree.map(lambda a: a[blocks * size :], xs), length=rest
+    )
+
+    def joined(a: Any, b: Any) -> Any:
+        return jnp.concatenate([a.reshape(blocks * size, *b.shape[1:]), b])
+
+    return carry, jax.tree.map(joined, first, second)
 
 
 def _flat(lists: Sequence[Sequence[Any]]) -> list[Any]:

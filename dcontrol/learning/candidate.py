@@ -13,8 +13,9 @@ import numpy as np
 from ..eager import to_numpy
 from ..model.episodes import goal_moves
 from ..policies.local_design import LocalDesign
+from .checkpoints import Checkpoints
 from .coordinates import Trainable, control_steps, prediction_steps
-from .descent import Demands, Pair, descend, start_optimizer
+from .descent import Demands, Pair, Summary, descend, start_optimizer
 from .inspection import Inspection, Inspector
 from .look import STRETCH, draw, look
 from .objective import Shaping
@@ -51,6 +52,7 @@ class Context:
     problem: Problem
     design: LocalDesign
     inspector: Inspector | None
+    checkpoints: Checkpoints
 
     def typed(self, tree: Any) -> Any:
         """Numbers as arrays of the precision that training runs in, so that none is compiled in."""
@@ -76,6 +78,7 @@ class Snapshot:
     prediction: float
     inspection: Inspection | None
     history: tuple[dict[str, float], ...]
+    fit: Any = None
 
     @property
     def acceptable(self) -> bool:
@@ -107,7 +110,7 @@ class Candidate:
         memoryless = trainable.actions is not None and trainable.core.encoder.memoryless
         sees_all = np.linalg.matrix_rank(context.design.model.C) == len(context.design.A)
         self._starts_optimal = memoryless and sees_all and not goal_moves(context.problem.task)
-        self.now = self.best = self._anchor = self._look({})
+        self.now = self.best = self._anchor = self._look(None)
 
     def _varied(self, trainable: Trainable) -> Trainable:
         encoder: Any = getattr(trainable.core, "encoder", None)
@@ -142,31 +145,37 @@ class Candidate:
         other.recipe, other._rng, other.diverged = recipe, np.random.default_rng(seed), 0
         return other
 
-    def _look(self, report: dict[str, Any]) -> Snapshot:
+    def _look(self, report: Summary | None) -> Snapshot:
         context = self.context
         draws, spread = context.typed((draw(context.problem, self._rng), float(self.recipe.spread)))
         policy, seen, self._batches = look(context.problem, self.trainable, draws, spread)
-        seen = to_numpy(seen)
+        seen, self._batches = to_numpy((seen, self._batches))
         typical = float(np.median(np.abs(seen.scores)))
         scores = np.where(seen.ok, seen.scores, np.maximum(seen.scores, 30 * typical))
         self._cost = float(np.minimum(np.abs(scores), 10 * typical).mean()) or 1.0
         latent = self._batches.windows is not None
         prediction = math.inf if latent else 0.0
         if latent and report:
-            prediction = float(report["missed"] / report["naive"]) if report["naive"] else 0.0
+            prediction = report.prediction
         row = {
             "step": float(STRETCH * len(self._history)),
             "cost": float(seen.cost) if seen.ok.all() else math.inf,
             "settled": float(seen.settled),
-            "diverged": float(report.get("diverged", 0)),
-            "stability_loss": float(report.get("stability", math.nan)) / STRETCH,
+            "diverged": float(report.diverged) if report else 0.0,
+            "stability_loss": float(report.stability) / STRETCH if report else math.nan,
             "prediction_error": prediction if latent and report else math.nan,
         }
         self._history += (row,)
         inspection = context.inspector and context.inspector(policy)
         shares = float(seen.settled), float(seen.near)
         return Snapshot(
-            self.trainable, float(scores.mean()), *shares, prediction, inspection, self._history
+            self.trainable,
+            float(scores.mean()),
+            *shares,
+            prediction,
+            inspection,
+            self._history,
+            report and report.fit,
         )
 
     def _demands(self) -> Demands | None:
@@ -196,7 +205,7 @@ class Candidate:
         harm = self.now.badness()[1] - anchor.badness()[1]
         if harm > 0.015 * abs(anchor.loss) and anchor.acceptable:
             self.trainable = anchor.trainable
-            self._look({})
+            self._look(None)
             self.now, self._history = anchor, anchor.history
 
     def advance(self, share: float) -> None:
@@ -218,20 +227,16 @@ class Candidate:
             Shaping(self._cost, discount, float(recipe.settling)),
         )
         seed = np.asarray(self._rng.integers(2**31), np.uint32)
-        trainable, self._optimizer, report = descend(
-            context.problem,
-            self.trainable,
-            self._optimizer,
-            *context.typed((*settings, self._demands())),
-            seed,
+        state = (self.trainable, self._optimizer)
+        args = (context.problem, *context.typed((*state, *settings, self._demands())), seed)
+        trainable, self._optimizer, report = context.checkpoints.through(
+            descend, (*state, Summary()), *args
         )
-        self.trainable, report = context.typed(to_numpy(trainable)), to_numpy(report)
-        self.diverged += int(report["diverged"])
-        if len(self._history) == 1 and report["naive"]:
+        self.trainable = context.typed(trainable)
+        self.diverged += int(report.diverged)
+        if len(self._history) == 1:
             # The first stretch barely moves the model, so its error is also the start's.
-            self.best = dataclasses.replace(
-                self.best, prediction=report["missed"] / report["naive"]
-            )
+            self.best = dataclasses.replace(self.best, prediction=report.prediction, fit=report.fit)
         self.now = self._look(report)
         self.best = min(self.best, self.now, key=lambda snapshot: snapshot.badness(final=True))
         if len(self._history) == 2:  # The start is no anchor: its latent model is untrained.

@@ -37,6 +37,25 @@ class Demands(NamedTuple):
     fast_mode_radius: Array | None
 
 
+class Summary(NamedTuple):
+    """Sums over a stretch, and the true and predicted costs of its last step."""
+
+    stability: Array = 0.0
+    diverged: Array = 0
+    missed: Array = 0.0
+    naive: Array = 0.0
+    costs: Array = 0.0
+
+    @property
+    def prediction(self) -> float:
+        """The latent model's squared error, over that of guessing that the cost stays as it is."""
+        return float(self.missed / self.naive) if self.naive else 0.0
+
+    @property
+    def fit(self) -> tuple[Array, Array] | None:
+        return (self.costs[:, 0], self.costs[:, 1]) if np.ndim(self.costs) else None
+
+
 def start_optimizer(trainable: Trainable) -> Pair:
     shapes = jax.eval_shape(_ADAM.init, eqx.filter(trainable, eqx.is_inexact_array))
     state = jax.tree.map(lambda a: np.zeros(a.shape, a.dtype), shapes)
@@ -60,7 +79,7 @@ def descend(
     shaping: Shaping,
     demands: Demands | None,
     seed: Array,
-) -> tuple[Trainable, Pair, dict[str, Array]]:
+) -> tuple[Trainable, Pair, Summary]:
     """`STRETCH` steps. Each loss has its own Adam, so neither needs a weight against the other."""
     numbers, rest = eqx.partition(trainable, eqx.is_inexact_array)
     zero = jnp.zeros((), problem.x_scale.dtype)
@@ -86,8 +105,8 @@ def descend(
         # Summed, so that each episode's cotangent has the size that its clipping expects.
         return each.sum() + BATCH * unstable, (unstable, (~ok).sum())
 
-    def step(carry: Any, row: tuple[Batches, Array]) -> tuple[Any, dict[str, Array]]:
-        (numbers, solvable, (control, predict)), errors = carry, (zero, zero)
+    def step(carry: Any, row: tuple[Batches, Array]) -> tuple[Any, Summary]:
+        (numbers, solvable, (control, predict)), errors = carry, (zero, zero, zero)
         if row[0].windows is not None:
             gradient, (gain, errors) = jax.grad(predicting, has_aux=True)(numbers, row[0])
             # A model that the last gain no longer stabilises is stepped back from.
@@ -103,11 +122,12 @@ def descend(
         gradient, (unstable, lost) = jax.grad(controlling, has_aux=True)(numbers, *row)
         gradient = jax.tree.map(lambda g: g / BATCH, gradient)
         numbers, control = _moved(numbers, gradient, control, sizes.control, rates.control)
-        report = {"stability": unstable, "diverged": lost, "missed": errors[0], "naive": errors[1]}
+        report = Summary(unstable, lost, *errors)
         return (numbers, solvable, Pair(control, predict)), report
 
     latent = batches.windows is not None
     carry = (numbers, numbers.core.model if latent else None, optimizer)
     (numbers, solvable, optimizer), reports = lax.scan(step, carry, (batches, jnp.arange(STRETCH)))
     numbers = numbers.with_core(model=solvable) if latent else numbers
-    return eqx.combine(numbers, rest), optimizer, jax.tree.map(jnp.nansum, reports)
+    summary = Summary(*map(jnp.nansum, reports[:-1]), costs=reports.costs[-1])
+    return eqx.combine(numbers, rest), optimizer, summary

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from ..eager import Array, jit
-from ..model.task import Episode
+from ..model.task import Episode, Task
 from ..simulation.evaluate import settled
 from ..simulation.program import stage_cost
 from ..simulation.rollout import Moment, noise, rollout
@@ -93,6 +93,14 @@ def look(
     episodes, targets = _starts(problem, draws, rows[shaken][place[0]], x[place], spread)
     visited = (x[place][:, :16], jnp.nan_to_num(u[place][:, :16]))
     return policy, verdict, Batches(episodes, targets, visited, windows)
+
+
+def memory_needed(task: Task, policy: Any) -> float:
+    """About how many bytes the records of two looks side by side take, with their copies."""
+    state = jax.eval_shape(lambda: policy.init(jnp.zeros(len(task.plant.outputs))))
+    signals = len(task.plant.states + task.plant.inputs + task.plant.outputs) + 2
+    size = signals + sum(leaf.size for leaf in jax.tree.leaves(state))
+    return 16.0 * size * task.horizon * (_JUDGED + _SHAKEN)
 
 
 def draw(problem: Problem, rng: Any) -> dict[str, Any]:

@@ -107,6 +107,7 @@ def losses(
         score=score,
         extra=targets,
         bound=problem.in_range,
+        on_all_devices=True,
         at_command=lambda u: jnp.stack(_guarded(tuple(u))),
         backward=jax.tree_util.Partial(_clipped, weights, shaping.discount),
     )

@@ -27,8 +27,8 @@ class Windows(NamedTuple):
     """Undoes the preference for eventful stretches with which these were drawn."""
 
 
-def prediction_loss(policy: Any, windows: Any) -> tuple[Array, tuple[Array, Array]]:
-    """The loss; and the squared errors of the model and of guessing that the cost stays put."""
+def prediction_loss(policy: Any, windows: Any) -> tuple[Array, tuple[Array, Array, Array]]:
+    """The loss; the squared errors of the model and of guessing no change; the costs themselves."""
     core = unwrapped(policy)
 
     def one(window: Windows) -> tuple[Array, ...]:
@@ -42,11 +42,11 @@ def prediction_loss(policy: Any, windows: Any) -> tuple[Array, tuple[Array, Arra
         true, later = window.cost[:-1] / core.cost_scale, lax.stop_gradient(z[1:])
         moved = later - lax.stop_gradient(z[0])[None]
         errors = (costs - true, true - true[0], predicted - later, moved)
-        return tuple(jnp.mean(error**2) for error in errors)
+        return *(jnp.mean(error**2) for error in errors), jnp.stack([true, costs]) * core.cost_scale
 
-    missed, naive, drift, moved = jax.vmap(one)(windows)
+    missed, naive, drift, moved, both = jax.vmap(one)(windows)
     tiny = jnp.finfo(missed.dtype).eps
     # Past ten times the typical error, a window counts for less: it is where a linear model ends.
     scaled = missed / (naive.mean() + tiny)
     loss = 10 * jnp.log1p(scaled / 10).mean() + _CONSISTENCY * drift.mean() / (moved.mean() + tiny)
-    return loss, (windows.weight @ missed, windows.weight @ naive)
+    return loss, (windows.weight @ missed, windows.weight @ naive, both)

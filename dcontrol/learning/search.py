@@ -12,7 +12,7 @@ from collections.abc import Callable, Sequence
 import equinox as eqx
 import numpy as np
 
-from ..simulation import cores
+from ..simulation import cores, devices
 from .candidate import GOOD_PREDICTION, Candidate, Context, Recipe, Snapshot
 from .coordinates import Trainable
 
@@ -57,6 +57,10 @@ class Search:
     @property
     def best(self) -> Snapshot:
         return min((c.best for c in self._all), key=lambda snapshot: snapshot.badness(final=True))
+
+    @property
+    def has_begun(self) -> bool:
+        return bool(self._all)
 
     @property
     def diverged(self) -> int:
@@ -141,7 +145,8 @@ class Search:
 
         for done, share in enumerate(np.geomspace(1, 0.05 if cooling else 1, length).tolist()):
             self._report(name, done / length, self.best)
-            cores.each(functools.partial(advance, share=share), field)
+            # Devices exchange gradients, and so must all run the candidates in one order.
+            cores.each(functools.partial(advance, share=share), field, devices.are_several())
         for candidate in field:
             candidate.retreat()
         self._report(name, 1.0, self.best)

@@ -15,8 +15,8 @@ COUNT = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os
 _POOL = ThreadPoolExecutor(COUNT, thread_name_prefix="dcontrol")
 
 
-def each(function: Callable[[Any], Any], items: Iterable[Any]) -> list[Any]:
-    """`[function(item) for item in items]`, side by side, with the caller's JAX precision."""
+def each(function: Callable[[Any], Any], items: Iterable[Any], in_turn: bool = False) -> list[Any]:
+    """`[function(item) for item in items]`, side by side unless `in_turn`."""
     wide = jax.config.read("jax_enable_x64")
 
     def call(item: Any) -> Any:
@@ -24,11 +24,16 @@ def each(function: Callable[[Any], Any], items: Iterable[Any]) -> list[Any]:
             return jax.block_until_ready(function(item))
 
     first, *others = items
-    if not others:
-        return [function(first)]
+    if in_turn or not others:
+        return [function(item) for item in (first, *others)]
     waiting = [_POOL.submit(call, item) for item in others]
-    results = [call(first)]
-    for future, item in zip(waiting, others, strict=True):
-        # Work that no thread has taken up yet runs here, so a nested call cannot deadlock.
-        results.append(call(item) if future.cancel() else future.result())
-    return results
+    try:
+        results = [call(first)]
+        for future, item in zip(waiting, others, strict=True):
+            # Work that no thread has taken up yet runs here, so a nested call cannot deadlock.
+            results.append(call(item) if future.cancel() else future.result())
+        return results
+    finally:  # After an error or Ctrl-C, nothing may go on changing behind the caller's back.
+        for future in waiting:
+            if not future.cancel():
+                future.exception()

@@ -15,7 +15,7 @@ from ..errors import InputError
 from ..model.function import has_arrays
 from ..model.policy import as_policy, is_built_in
 from ..model.task import Episode, Task
-from . import cores
+from . import cores, devices
 from .calibrate import calibrated
 from .rollout import Moment, noise, rollout
 
@@ -59,7 +59,7 @@ class Program(eqx.Module):
             checked = as_policy(policy, self.task.plant)
             policy = policy if gradient and has_arrays(policy) else checked
         count, tiles, groups = x0.size // n, 1, 1
-        if jax.default_backend() == "cpu":
+        if jax.default_backend() == "cpu" and not devices.are_several():
             size = 50 * n + sum(getattr(leaf, "size", 0) for leaf in jax.tree.leaves(policy))
             if is_eager() and count * self.task.horizon * size > _WORTH_A_THREAD:
                 groups = min(cores.COUNT, max(1, count // 32))
@@ -96,6 +96,7 @@ def _share(job: Flat, group: Array) -> Flat:
             steps=task.horizon,
             held=task.goal.u,
             score=lambda now: stage_cost(task, now),
+            on_all_devices=True,
         ).total
         return jnp.where(rows < count, totals, 0).sum() / count
 

@@ -1,5 +1,6 @@
 """Run the closed loop on a batch of episodes, through the compiler."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -11,6 +12,7 @@ from ..compiler.scan import batch_scan
 from ..eager import Array, cast
 from ..model.plant import Plant
 from ..model.task import Episode
+from . import devices
 from . import loop as closed
 
 _DIVERGED = 1e12
@@ -79,6 +81,7 @@ def rollout(
     bound: Callable[[Array], Array] | None = None,
     at_command: closed.Tap = lambda u: u,
     backward: jax.tree_util.Partial | None = None,
+    on_all_devices: bool = False,
 ) -> Rollout:
     """Sum `score` and stack `record` over `steps` samples of each episode.
 
@@ -120,13 +123,12 @@ def rollout(
     batch = len(episodes.x0)
     held = jnp.broadcast_to(jnp.asarray(held, dtype), (batch, len(plant.inputs)))
     first = jax.vmap(begin)(episodes, held, None if drive.sensor is None else drive.sensor[:, 0])
-    (last, _, total, ok), records = batch_scan(
-        step,
+    scan = functools.partial(batch_scan, step, length=steps, backward=backward)
+    scan = functools.partial(devices.sharded, scan) if on_all_devices else scan
+    (last, _, total, ok), records = scan(
         (episodes._replace(x0=None), extra),
         (first, held if tells else None, jnp.zeros(batch, dtype), jnp.ones(batch, bool)),
         drive,
-        length=steps,
-        backward=backward,
     )
     return Rollout(last, total, ok, records)
 

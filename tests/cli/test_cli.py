@@ -11,7 +11,7 @@ from dcontrol.cli.main import app
 PLANT = """
 import dcontrol as dc
 
-plant = dc.discrete(lambda x, u, p: {pole} * x + u, dt=0.1, states=["$x_{{"], inputs=["u"])
+plant = dc.discrete(lambda x, u, p: {pole} * x + u, dt=0.1, states=["$x_{{"], inputs=["<script>"])
 task = dc.Task(plant, cost=lambda x, u: x @ x + u @ u, start=dc.uniform(-1, 1), horizon=30)
 """
 
@@ -30,8 +30,15 @@ def test_train_and_check_a_users_file(call, tmp_path):
     trained = call("train", "project/mine.py:task", "-o", "project/run")
     assert trained.exit_code == 0 and "Margins: stable" in trained.stdout
     run = tmp_path / "project/run"
-    assert {path.name for path in run.iterdir()} == {"policy.dcz", "metrics.json", "training.png"}
+    assert {path.name for path in run.iterdir()} == {
+        "policy.dcz",
+        "metrics.json",
+        "training.png",
+        "report.html",
+    }
     assert json.loads((run / "metrics.json").read_text())["evaluation"]["settled"] == 1
+    page = (run / "report.html").read_text()
+    assert "<h1>Stable at the goal" in page and "&lt;script&gt;" in page and "<script" not in page
     assert "exists already" in call("train", "project/mine.py", "-o", "project/run").stderr
 
     shutil.move("project", "moved")

@@ -98,3 +98,19 @@ def test_sine_and_cosine_are_accurate():
     assert np.abs(cosine - np.cos(x.astype(float))).max() < 1e-7
     assert np.isnan(sincos(np.float32([np.inf, np.nan]))).all()
     assert np.abs(sincos(np.float32([1e9, -3e38]))).max() <= 1.0001
+
+
+def test_a_long_scan_is_exact_and_its_gradient_stores_little(x64):
+    drive = np.random.default_rng(0).normal(size=(2, 5003))
+
+    def loss(compiled, w):
+        def step(_, x, push):
+            return jnp.tanh(w * x + push), x.sum()
+
+        if compiled:
+            return batch_scan(step, None, jnp.ones((2, 50)), drive, length=5003)[1].sum()
+        return jax.vmap(lambda d: lax.scan(lambda *a: step(0, *a), jnp.ones(50), d))(drive)[1].sum()
+
+    ours, plain = (jax.jit(jax.grad(lambda w, c=c: loss(c, w))) for c in (True, False))
+    assert float(ours(0.5)) == pytest.approx(float(plain(0.5)), rel=1e-10)
+    assert ours.lower(0.5).compile().memory_analysis().temp_size_in_bytes < 8 * 100 * 5003 / 4

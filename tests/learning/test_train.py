@@ -130,11 +130,12 @@ def test_an_unstable_result_is_an_error_that_carries_the_run():
         ),
         (lambda: balancing(pendulum(input_limits=(1, 2))), {}, "default `goal`.*cannot be held"),
         (lambda: balancing(goal=[0.5, 0], vary={"length": (0.5, 1)}), {}, "`vary`.*out of reach"),
+        (lambda: balancing(horizon=10**6), {}, "GB is the limit"),
         (balancing, {"require": {"gain": 3}}, "`require` names 'gain'"),
         (balancing, {"policy": lambda y: -y[0]}, "no arrays to train"),
     ],
 )
 def test_bad_input_is_refused_before_training(task, options, message, monkeypatch):
-    monkeypatch.setattr("dcontrol.learning.train.Search", None)
+    monkeypatch.setattr("dcontrol.learning.session.Search", None)
     with pytest.raises(dc.InputError, match=message):
         dc.train(task(), **options)
