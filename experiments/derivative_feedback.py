@@ -44,7 +44,6 @@ def trial(task: Any, reach: Any, seed: int, penalty: bool) -> dict[str, float]:
     except dc.TrainingError as error:
         run = error.run
     dt, (low, high) = task.plant.dt, task.plant.input_limits
-    faster = dc.margins(task.plant.replace(dt=dt / 10), run.policy.replace(dt=dt / 10))
     starts = np.random.default_rng(0).uniform(-1, 1, (200, len(reach))) * reach
     paths = dc.simulate(task.plant, run.policy, starts, steps=task.horizon)
     costs = jax.vmap(jax.vmap(task.cost.function))(paths.x[:, :-1], paths.u)
@@ -55,22 +54,30 @@ def trial(task: Any, reach: Any, seed: int, penalty: bool) -> dict[str, float]:
         "return": returns.mean(),
         "variance": returns.var(),
         "energy": np.mean(chatter**2),
-        "radius": run.margins.fast_mode_radius,
-        "unstable": not run.margins.stable,
+    } | stability(task.plant, run.policy)
+
+
+def stability(plant: Any, policy: Any) -> dict[str, float]:
+    found = dc.margins(plant, policy)
+    faster = dc.margins(plant.replace(dt=plant.dt / 10), policy.replace(dt=plant.dt / 10))
+    return {
+        "radius": found.fast_mode_radius,
+        "unstable": not found.stable,
         "unstable faster": not faster.stable,
         "radius faster": faster.spectral_radius,
     }
 
 
-def plot(results: dict[bool, list[dict[str, float]]], path: str) -> None:
+def plot(results: dict[str, list[dict[str, float]]], path: str) -> None:
     figure = Figure(figsize=(6.5, 4.2), layout="constrained")
     axes = figure.subplots()
-    for penalty, marker in ((False, "x"), (True, ".")):
-        points = np.array([(r["radius"], r["radius faster"]) for r in results[penalty]])
-        axes.plot(*points.T, marker, label="with the penalty" if penalty else "without")
+    for (label, group), marker in zip(results.items(), "+x.", strict=True):
+        axes.plot(
+            *np.array([(r["radius"], r["radius faster"]) for r in group]).T, marker, label=label
+        )
     axes.axvline(1, color="grey", linewidth=0.8)
     axes.axhline(1, color="grey", linewidth=0.8)
-    axes.set(xlabel="fast-mode radius after training", ylabel="spectral radius at a tenth of h")
+    axes.set(xlabel="fast-mode radius", ylabel="spectral radius at a tenth of h")
     axes.legend()
     figure.savefig(path, dpi=90)
 
@@ -79,24 +86,28 @@ def main(seeds: int, path: str | None) -> None:
     warnings.simplefilter("ignore")
     titles = ("return", "its variance", "high-frequency energy", "largest radius", "unstable")
     header("plant", "h (s)", "penalty", *titles, "unstable at h/10")
-    results: dict[bool, list[dict[str, float]]] = {False: [], True: []}
+    labels = ("before training", "trained without the penalty", "trained with it")
+    results: dict[str, list[dict[str, float]]] = {label: [] for label in labels}
     for module, reach, sample_times in STUDIES:
         start = dc.uniform(-np.array(reach), reach)
         for dt in sample_times:
             plant = module.plant().replace(dt=dt)
             task = dc.Task(plant, cost=module.cost, start=start, horizon=round(SECONDS / dt))
+            results[labels[0]] += [stability(plant, first_policy(task, s)) for s in range(seeds)]
             for penalty in (False, True):
                 trials = [trial(task, reach, seed, penalty) for seed in range(seeds)]
-                results[penalty] += trials
+                results[labels[1 + penalty]] += trials
                 of = {name: np.array([t[name] for t in trials]) for name in trials[0]}
                 figures = (of["return"].mean(), of["variance"].mean(), of["energy"].mean())
                 counts = (f"{of[k].sum()} of {seeds}" for k in ("unstable", "unstable faster"))
                 name = module.__name__.split(".")[-1]
                 row(name, dt, "yes" if penalty else "no", *figures, of["radius"].max(), *counts)
-    everything = results[False] + results[True]
-    for label, above in (("1 or more", True), ("below 1", False)):
-        group = [r["unstable faster"] for r in everything if (r["radius"] >= 1) == above]
-        print(f"Fast-mode radius {label}: {sum(group)} of {len(group)} unstable at h/10")
+    header("policies", "fast-mode radius", "count", "unstable", "unstable at h/10")
+    for label, group in results.items():
+        for above in (False, True):
+            part = [r for r in group if (r["radius"] >= 1) == above]
+            counts = (sum(r[k] for r in part) for k in ("unstable", "unstable faster"))
+            row(label, "1 or more" if above else "below 1", len(part), *counts)
     if path:
         plot(results, path)
 

@@ -35,6 +35,7 @@ class Recipe(NamedTuple):
         narrowness: how near the goal a latent LQR's linear part hands over to its network.
         spread: how widely the extra starts scatter, in units of each state's size.
         jolt: the size of a random change of the policy before it starts.
+        leak: the share of the gradient that passes a limit, if it leads back inside.
     """
 
     rate: float = 1e-2
@@ -43,6 +44,7 @@ class Recipe(NamedTuple):
     narrowness: float = 0.0
     spread: float = 0.0
     jolt: float = 0.0
+    leak: float = 0.3
 
 
 @dataclass(frozen=True)
@@ -204,9 +206,32 @@ class Candidate:
         anchor = self._anchor
         harm = self.now.badness()[1] - anchor.badness()[1]
         if harm > 0.015 * abs(anchor.loss) and anchor.acceptable:
-            self.trainable = anchor.trainable
-            self._look(None)
-            self.now, self._history = anchor, anchor.history
+            self._return_to(anchor)
+
+    def sharpen(self) -> None:
+        """Scale up the network's action, if that does better.
+
+        Where the best input jumps from one limit to the other, the gradient towards that is faint.
+        """
+        for _ in range(3):
+            before, actions = self.now, self.trainable.actions
+            if actions is None or len(actions) < 2:
+                return
+            louder = (actions[0], 1.5 * actions[1])
+            self.trainable = dataclasses.replace(self.trainable, actions=louder)
+            seen = self._look(None)
+            self._history = before.history
+            if seen.badness()[1] > before.badness()[1] - 1e-3 * abs(before.loss):
+                self._return_to(before)
+                return
+            self.now = self._anchor = dataclasses.replace(
+                seen, history=before.history, prediction=1.0
+            )
+
+    def _return_to(self, snapshot: Snapshot) -> None:
+        self.trainable = snapshot.trainable
+        self._look(None)
+        self.now, self._history = snapshot, snapshot.history
 
     def advance(self, share: float) -> None:
         """One stretch of steps at this share of the recipe's rate, and a look at the result."""
@@ -218,13 +243,13 @@ class Candidate:
         short = inspection is not None and (inspection.shortfall > 0 or not inspection.stable)
         # With the state known, the local LQR is already optimal at the goal. Moving it would trade
         # its margins for a little cost further out, which is the network's business.
-        local = 1.0 if short else 0.03 if self._starts_optimal else 0.3
+        local = 1.0 if short else 0.1 if self._starts_optimal else 0.3
         sizes = Pair(self._control_steps(self.trainable, local), self._prediction_steps)
         settings = (
             sizes,
             rates,
             self._batches,
-            Shaping(self._cost, discount, float(recipe.settling)),
+            Shaping(self._cost, discount, float(recipe.settling), float(recipe.leak)),
         )
         seed = np.asarray(self._rng.integers(2**31), np.uint32)
         state = (self.trainable, self._optimizer)

@@ -90,6 +90,11 @@ def look(
             draws["windows"], task.goal.u, more[0], more[1], u, cost, alive, reference
         )
     place = (draws["which"], draws["when"])
+    rivals = draws["rivals"]
+    costly = rows[
+        jnp.take_along_axis(rivals, jnp.argmax(result.total[rivals], 2)[..., None], 2)[..., 0]
+    ]
+    draws = draws | {"fresh": jnp.where(jnp.arange(BATCH)[None] % 4 == 1, costly, draws["fresh"])}
     episodes, targets = _starts(problem, draws, rows[shaken][place[0]], x[place], spread)
     visited = (x[place][:, :16], jnp.nan_to_num(u[place][:, :16]))
     return policy, verdict, Batches(episodes, targets, visited, windows)
@@ -114,6 +119,7 @@ def draw(problem: Problem, rng: Any) -> dict[str, Any]:
         "which": rng.integers(_SHAKEN, size=shape),
         "when": (rng.random(shape) ** 2 * steps).astype(int),
         "fresh": rng.integers(pool, size=shape),
+        "rivals": rng.integers(_JUDGED + _SHAKEN, size=(*shape, 12)),
         "share": rng.random((*shape, 1)),
         "jitter": rng.uniform(-1, 1, (*shape, n)),
         "windows": rng.random((STRETCH, _WINDOWS)),
@@ -121,7 +127,7 @@ def draw(problem: Problem, rng: Any) -> dict[str, Any]:
 
 
 def _starts(problem: Problem, draws: Any, rows: Array, visited: Array, spread: Array) -> Any:
-    """Half are the task's own starts. The rest lie on the way from those to the goal.
+    """Half are the task's own starts, costly ones preferred. The rest lie on the way to the goal.
 
     A policy that never comes near the goal would otherwise never learn what to do there.
     """

@@ -7,24 +7,25 @@ import jax
 import jax.numpy as jnp
 
 from ..eager import Array
-from ..model.policy import changed
-from ..model.signals import excess
+from ..model.policy import Policy, changed
+from ..model.signals import clip, excess
 from ..model.task import Episode
 from ..policies.derivative import rewrapped, unwrapped
 from ..policies.frame import Frame, Framed
-from ..simulation.rollout import noise, rollout
+from ..simulation import devices
+from ..simulation.rollout import Drive, noise, rollout
 from .problem import Problem, Target
 
 _LARGEST_COTANGENT = 5.0
-_LEAK = 0.3
 
 
 class Shaping(NamedTuple):
-    """The typical cost of an episode, the backward discount, and the pull towards the goal."""
+    """The typical cost of an episode, then the settings that `Recipe` describes."""
 
     cost: Array
     discount: Array
     settling: Array
+    leak: Array
 
 
 def _finite(cotangent: Array) -> Array:
@@ -41,31 +42,48 @@ _guarded.defvjp(lambda u: (u, None), lambda _, cotangent: (jax.tree.map(_finite,
 
 
 @jax.custom_vjp
-def _leaky(wanted: Array, limited: Array, past: Array) -> Array:
+def _leaky(wanted: Array, limited: Array, opening: Array) -> Array:
+    """`limited`. The share `|opening|` of a gradient with the sign of `opening` reaches `wanted`."""
     return limited
 
 
-def _leak(past: Array, cotangent: Array) -> tuple[Array, Array, None]:
-    return jnp.where(past * cotangent > 0, _LEAK * cotangent / (1 + past**2), 0), cotangent, None
+_leaky.defvjp(
+    lambda wanted, limited, opening: (limited, opening),
+    lambda opening, g: (jnp.where(opening * g > 0, jnp.abs(opening) * g, 0), g, None),
+)
 
 
-_leaky.defvjp(lambda wanted, limited, past: (limited, past), _leak)
-
-
-class _LeakyFrame(Frame):
-    """The same limits, but some of the gradient that would bring an input off one gets through."""
-
+class _OpenFrame(Frame):
     def limit(self, u: Array) -> Array:
-        past = excess(u, self.low, self.high) / self.u_scale.astype(u.dtype)
-        return jnp.stack([_leaky(*row) for row in zip(u, super().limit(u), past, strict=True)])
+        return u
 
 
-def _with_leak(policy: Any) -> Any:
-    core = unwrapped(policy)
-    if not isinstance(core, Framed):
-        return policy
-    fields = {field.name: getattr(core.frame, field.name) for field in dataclasses.fields(Frame)}
-    return rewrapped(policy, changed(core, frame=_LeakyFrame(**fields)))
+class _Leaking(Policy):
+    """The same law, but some of the gradient that would bring an input off a limit gets through."""
+
+    inner: Framed
+    leak: Array
+
+    @staticmethod
+    def around(policy: Any, leak: Array) -> Any:
+        core = unwrapped(policy)
+        if not isinstance(core, Framed):
+            return policy
+        fields = {f.name: getattr(core.frame, f.name) for f in dataclasses.fields(Frame)}
+        return rewrapped(policy, _Leaking(changed(core, frame=_OpenFrame(**fields)), leak))
+
+    def init(self, y: Any) -> Any:
+        return self.inner.init(y), jnp.array(self.inner.goal.u.astype(y.dtype))
+
+    def step(self, state: Any, y: Any, reference: Any = None, applied: Any = None) -> Any:
+        inner, wanted = self.inner.step(
+            state[0], y, reference, state[1] if applied is None else applied
+        )
+        past = excess(wanted, *self.inner.limits) / self.inner.frame.u_scale.astype(y.dtype)
+        opening = self.leak * jnp.sign(past) / (1 + past**2)
+        rows = zip(wanted, clip(wanted, *self.inner.limits), opening, strict=True)
+        u = jnp.stack([_leaky(*row) for row in rows])
+        return (inner, u), u
 
 
 def _clipped(weights: Array, discount: Array, carry: list[list[Array]]) -> list[list[Array]]:
@@ -87,7 +105,14 @@ def losses(
     problem: Problem, policy: Any, episodes: Episode, targets: Target, key: Any, shaping: Shaping
 ) -> tuple[Array, Array]:
     """The loss of each episode, in units of the typical cost; and which did not diverge."""
-    task, dtype = problem.task, episodes.x0.dtype
+    task, x0 = problem.task, episodes.x0
+    drive = noise(task.plant, key, len(x0), task.horizon, x0.dtype)
+    return devices.sharded(_losses, (problem, policy, shaping), episodes, targets, drive)
+
+
+def _losses(shared: Any, episodes: Episode, targets: Target, drive: Drive) -> tuple[Array, Array]:
+    problem, policy, shaping = shared
+    task = problem.task
 
     def score(now: Any) -> Array:
         away = jnp.sum(problem.error(now.before.plant.x, now.extra) ** 2)
@@ -99,15 +124,14 @@ def losses(
     weights = problem.x_scale**2 / (1 + jnp.diag(problem.to_go) / shaping.cost)
     result = rollout(
         task.plant,
-        _with_leak(policy),
+        _Leaking.around(policy, shaping.leak),
         episodes,
-        noise(task.plant, key, len(episodes.x0), task.horizon, dtype),
+        drive,
         steps=task.horizon,
         held=task.goal.u,
         score=score,
         extra=targets,
         bound=problem.in_range,
-        on_all_devices=True,
         at_command=lambda u: jnp.stack(_guarded(tuple(u))),
         backward=jax.tree_util.Partial(_clipped, weights, shaping.discount),
     )

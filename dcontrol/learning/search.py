@@ -82,6 +82,7 @@ class Search:
                 return self.best
         else:
             leader = self._explore(start)
+            leader.sharpen()
         leader = self._finish("Refining", leader, _refinements(leader.recipe))
         for _ in range(_EXTENSIONS):
             if self._complete(self.best) and self._settles(self.best, begun):
@@ -160,8 +161,9 @@ def _ranked(field: list[Candidate]) -> list[Candidate]:
 def _refinements(recipe: Recipe) -> tuple[Recipe, Recipe]:
     """Nearer to the gradient of the user's own cost, now that a way to the goal is known."""
     if not recipe.forgetting:
+        recipe = recipe._replace(leak=0.0)
         return recipe, recipe._replace(rate=2 * recipe.rate)
-    recipe = recipe._replace(spread=0.0, settling=recipe.settling / 2)
+    recipe = recipe._replace(spread=0.0, settling=recipe.settling / 2, leak=0.0)
     return (
         recipe._replace(forgetting=0.7 * recipe.forgetting, rate=2e-2),
         recipe._replace(forgetting=0.3 * recipe.forgetting, rate=5e-3),

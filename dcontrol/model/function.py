@@ -64,13 +64,13 @@ def call(code: Code, arrays: list[Any], method: str, *args: Any, **keywords: Any
         (np.shape(a), jax.dtypes.canonicalize_dtype(a.dtype, allow_extended_dtype=True))
         for a in flat
     )
-    wide = jax.config.read("jax_enable_x64")
+    context = (jax.config.read("jax_enable_x64"), jax.sharding.get_abstract_mesh())
     flat = [a.view() if type(a) is np.ndarray else a for a in flat]
-    return _traced(code, method, arguments, structure, kinds, wide)(*flat)
+    return _traced(code, method, arguments, structure, kinds, context)(*flat)
 
 
 @functools.lru_cache(maxsize=512)
-def _traced(code: Code, method: str, arguments: Code, structure: Any, kinds: Any, _: bool) -> Any:
+def _traced(code: Code, method: str, arguments: Code, structure: Any, kinds: Any, _: Any) -> Any:
     def flat_call(*flat: Any) -> Any:
         arrays, given = structure.unflatten(flat)
         args, keywords = arguments.with_arrays(given)

@@ -8,25 +8,33 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from ..eager import Flat
+
 
 def are_several() -> bool:
     return jax.device_count() > 1
 
 
-def sharded(function: Callable[..., Any], *batches: Any) -> Any:
-    """`function(*batches)`, with each device taking some rows. Every array is batch-first.
+def sharded(function: Callable[..., Any], shared: Any, *batches: Any) -> Any:
+    """`function(shared, *batches)`, with each device taking some rows of the batches.
 
-    Every device gets the whole result, so that every process can read it.
+    It must close over no traced value. Every device gets the whole result, so that every process can read it.
     """
     if not are_several():
-        return function(*batches)
+        return function(shared, *batches)
     mesh, rows = Mesh(np.array(jax.devices()), ("rows",)), PartitionSpec("rows")
     count = len(jax.tree.leaves(batches)[0])
     spare = -count % mesh.size
     padded = jax.tree.map(lambda a: jnp.concatenate([a, jnp.repeat(a[:1], spare, 0)]), batches)
-    mapped = jax.shard_map(function, mesh=mesh, in_specs=rows, out_specs=rows, check_vma=False)
+    mapped = jax.shard_map(
+        lambda shared, batches: function(shared.tree(), *batches),
+        mesh=mesh,
+        in_specs=(PartitionSpec(), rows),
+        out_specs=rows,
+        check_vma=False,
+    )
     everywhere = NamedSharding(mesh, PartitionSpec())
-    results = jax.lax.with_sharding_constraint(mapped(*padded), everywhere)
+    results = jax.lax.with_sharding_constraint(mapped(Flat(shared), padded), everywhere)
     return jax.tree.map(lambda a: a[:count], results)
 
 

@@ -1,5 +1,6 @@
 """The compiled cost of a task, and its gradient."""
 
+from functools import partial
 from typing import Any
 
 import equinox as eqx
@@ -17,7 +18,7 @@ from ..model.policy import as_policy, is_built_in
 from ..model.task import Episode, Task
 from . import cores, devices
 from .calibrate import calibrated
-from .rollout import Moment, noise, rollout
+from .rollout import Drive, Moment, noise, rollout
 
 _TILE = 128
 """Episodes that run together on a CPU: enough to fill its vectors, few enough for its cache."""
@@ -74,6 +75,12 @@ def _sum(parts: list[Flat]) -> Flat:
     return jax.tree.map(lambda *terms: sum(terms[1:], terms[0]), *parts)
 
 
+def _totals(shared: tuple[Task, Any], episodes: Episode, drive: Drive) -> Array:
+    task, policy = shared
+    settings = {"steps": task.horizon, "held": task.goal.u, "score": partial(stage_cost, task)}
+    return rollout(task.plant, policy, episodes, drive, **settings).total
+
+
 @jit
 def _share(job: Flat, group: Array) -> Flat:
     """What one of the equal shares of the batch adds to the mean, a tile at a time."""
@@ -88,16 +95,10 @@ def _share(job: Flat, group: Array) -> Flat:
         keys = jax.vmap(lambda row: jax.random.split(jax.random.fold_in(key, row)))(rows)
         episodes: Episode = jax.vmap(lambda key: task.draw(key, dtype))(keys[:, 0])
         drive = jax.vmap(lambda key: noise(plant, key, 1, task.horizon, dtype))(keys[:, 1])
-        totals = rollout(
-            plant,
-            policy if is_built_in(policy) else as_policy(policy, plant),
-            episodes._replace(x0=x0[jnp.minimum(rows, count - 1)]),
-            jax.tree.map(lambda a: a[:, 0], drive),
-            steps=task.horizon,
-            held=task.goal.u,
-            score=lambda now: stage_cost(task, now),
-            on_all_devices=True,
-        ).total
+        episodes = episodes._replace(x0=x0[jnp.minimum(rows, count - 1)])
+        policy = policy if is_built_in(policy) else as_policy(policy, plant)
+        drive = jax.tree.map(lambda a: a[:, 0], drive)
+        totals = devices.sharded(_totals, (task, policy), episodes, drive)
         return jnp.where(rows < count, totals, 0).sum() / count
 
     key, each = jax.random.key(seed), tiles // groups

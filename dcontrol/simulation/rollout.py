@@ -1,6 +1,5 @@
 """Run the closed loop on a batch of episodes, through the compiler."""
 
-import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -12,7 +11,6 @@ from ..compiler.scan import batch_scan
 from ..eager import Array, cast
 from ..model.plant import Plant
 from ..model.task import Episode
-from . import devices
 from . import loop as closed
 
 _DIVERGED = 1e12
@@ -81,7 +79,6 @@ def rollout(
     bound: Callable[[Array], Array] | None = None,
     at_command: closed.Tap = lambda u: u,
     backward: jax.tree_util.Partial | None = None,
-    on_all_devices: bool = False,
 ) -> Rollout:
     """Sum `score` and stack `record` over `steps` samples of each episode.
 
@@ -123,12 +120,13 @@ def rollout(
     batch = len(episodes.x0)
     held = jnp.broadcast_to(jnp.asarray(held, dtype), (batch, len(plant.inputs)))
     first = jax.vmap(begin)(episodes, held, None if drive.sensor is None else drive.sensor[:, 0])
-    scan = functools.partial(batch_scan, step, length=steps, backward=backward)
-    scan = functools.partial(devices.sharded, scan) if on_all_devices else scan
-    (last, _, total, ok), records = scan(
+    (last, _, total, ok), records = batch_scan(
+        step,
         (episodes._replace(x0=None), extra),
         (first, held if tells else None, jnp.zeros(batch, dtype), jnp.ones(batch, bool)),
         drive,
+        length=steps,
+        backward=backward,
     )
     return Rollout(last, total, ok, records)
 
