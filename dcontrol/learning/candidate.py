@@ -134,11 +134,12 @@ class Candidate:
         )
 
     def behaves_linearly(self) -> bool:
-        """Whether starts ten times nearer the goal cost a hundredth, as in a linear loop."""
+        """Whether a tenth of the starts and noise costs a hundredth, as in a linear loop."""
         context = self.context
         x0, goals = context.problem.episodes.x0, context.problem.targets.x
         nearer = eqx.tree_at(lambda p: p.episodes.x0, context.problem, goals + (x0 - goals) / 10)
-        seen = look(nearer, self.trainable, *context.typed((draw(nearer, self._rng), 0.0)))[1]
+        draws = draw(nearer, self._rng) | {"loudness": 0.1}
+        seen = look(nearer, self.trainable, *context.typed((draws, 0.0)))[1]
         return math.isclose(100 * float(seen.scores.mean()), self.now.loss, rel_tol=0.02)
 
     def branch(self, recipe: Recipe, seed: Any) -> "Candidate":

@@ -55,6 +55,7 @@ def look(
     episodes, targets = take((problem.episodes, problem.targets), rows)
     shake = jnp.pad(draws["shake"] * problem.u_scale[None, None], ((_JUDGED, 0), (0, 0), (0, 0)))
     drive = noise(task.plant, jax.random.key(0), len(rows), steps, dtype)
+    drive = jax.tree.map(lambda a: a * draws["loudness"], drive)
 
     def record(now: Moment) -> Any:
         more = (now.before.policy, now.sample.measured) if latent else None
@@ -114,6 +115,7 @@ def draw(problem: Problem, rng: Any) -> dict[str, Any]:
     steps = problem.task.horizon
     level = rng.uniform(0, 0.5, (_SHAKEN, 1, 1))
     return {
+        "loudness": 1.0,
         "shaken": rng.integers(pool, size=_SHAKEN),
         "shake": level * rng.standard_normal((_SHAKEN, steps, m)),
         "which": rng.integers(_SHAKEN, size=shape),
