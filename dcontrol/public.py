@@ -23,8 +23,9 @@ from .linear.lyapunov import dlyap, lyap
 from .linear.riccati import care, dare
 from .linear.spectra import spectral_radius, stability_loss
 from .linear.statespace import StateSpace, tf
+from .model.build import continuous, discrete
 from .model.linearize import linearize, local_jacobians
-from .model.plant import Plant, continuous, discrete
+from .model.plant import Plant
 from .model.policy import Policy
 from .model.task import Task, uniform
 from .model.trim import trim

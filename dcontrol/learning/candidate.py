@@ -4,7 +4,7 @@ import copy
 import dataclasses
 import math
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import equinox as eqx
 import jax
@@ -20,31 +20,10 @@ from .inspection import Inspection, Inspector
 from .look import STRETCH, draw, look
 from .objective import Shaping
 from .problem import Problem
+from .recipes import Recipe
 
 GOOD_PREDICTION = 0.25
 """The latent model's squared error, over that of guessing that the cost stays as it is."""
-
-
-class Recipe(NamedTuple):
-    """How a candidate trains.
-
-    Attributes:
-        rate: Adam's step, in units of each parameter's own step size.
-        forgetting: by how many e-folds over an episode the gradient is damped on its way back.
-        settling: the weight of a cost that keeps pulling in where a quadratic one has gone flat.
-        narrowness: how near the goal a latent LQR's linear part hands over to its network.
-        spread: how widely the extra starts scatter, in units of each state's size.
-        jolt: the size of a random change of the policy before it starts.
-        leak: the share of the gradient that passes a limit, if it leads back inside.
-    """
-
-    rate: float = 1e-2
-    forgetting: float = 0.0
-    settling: float = 0.0
-    narrowness: float = 0.0
-    spread: float = 0.0
-    jolt: float = 0.0
-    leak: float = 0.3
 
 
 @dataclass(frozen=True)

@@ -34,7 +34,7 @@ class Checkpoints:
         self._folder = None if run_folder is None else run_folder / "checkpoints"
 
     def through(self, function: Callable[..., Any], like: Any, *args: Any) -> Any:
-        """`function(*args)` as NumPy arrays in the structure of `like`, from disk if it is there."""
+        """`function(*args)` as NumPy arrays in the structure of `like`, from disk if it can."""
         if self._folder is None:
             return to_numpy(function(*args))
         inputs = [leaf for leaf in jax.tree.leaves(args) if hasattr(leaf, "dtype")]

@@ -43,7 +43,7 @@ _guarded.defvjp(lambda u: (u, None), lambda _, cotangent: (jax.tree.map(_finite,
 
 @jax.custom_vjp
 def _leaky(wanted: Array, limited: Array, opening: Array) -> Array:
-    """`limited`. The share `|opening|` of a gradient with the sign of `opening` reaches `wanted`."""
+    """`limited`. The share `|opening|` of a gradient of `opening`'s sign reaches `wanted`."""
     return limited
 
 

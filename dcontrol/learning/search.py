@@ -13,33 +13,9 @@ import equinox as eqx
 import numpy as np
 
 from ..simulation import cores, devices
-from .candidate import GOOD_PREDICTION, Candidate, Context, Recipe, Snapshot
+from .candidate import GOOD_PREDICTION, Candidate, Context, Snapshot
 from .coordinates import Trainable
-
-_GENTLE = (Recipe(rate=3e-3), Recipe(forgetting=2, narrowness=0.03))
-"""For a start that already brings the episodes home."""
-
-_ROUNDS = (
-    (
-        Recipe(forgetting=6, settling=0.1, narrowness=0.3),
-        Recipe(forgetting=5, settling=0.1, narrowness=1, rate=2e-2),
-        Recipe(forgetting=3, settling=0.2, narrowness=0.2),
-        Recipe(forgetting=4, narrowness=0.05),
-    ),
-    (
-        Recipe(forgetting=1, settling=1, narrowness=0.3, spread=1, jolt=0.1),
-        Recipe(forgetting=4, settling=1, narrowness=1, spread=0.5, jolt=0.1),
-        Recipe(forgetting=12, settling=0.5, narrowness=0.1, spread=0.3),
-        Recipe(forgetting=0, settling=0.5, narrowness=0.03, spread=0.3, rate=3e-3),
-    ),
-    (
-        Recipe(forgetting=2, settling=3, narrowness=1, spread=1, jolt=0.3),
-        Recipe(forgetting=6, settling=3, narrowness=0.3, spread=1, jolt=0.3),
-        Recipe(forgetting=3, settling=1, narrowness=3, spread=2, jolt=0.1, rate=5e-3),
-        Recipe(forgetting=8, settling=0.3, narrowness=0.2, jolt=0.2, rate=2e-2),
-    ),
-)
-"""For a start that does not. Each round is bolder, and runs only if the last one found no way."""
+from .recipes import GENTLE, ROUNDS, Recipe, refinements
 
 _HOME = 0.97
 _EXTENSIONS = 3
@@ -67,23 +43,23 @@ class Search:
         return sum(candidate.diverged for candidate in self._all)
 
     def run(self, start: Trainable) -> Snapshot:
-        first = self._new(start, _GENTLE[:1])
+        first = self._new(start, GENTLE[:1])
         if first[0].now.near < _HOME and first[0].behaves_linearly():
             # No other way to the goal exists: the cost's own optimum is just that slow.
             problem = self._context.problem
             patient = eqx.tree_at(lambda p: p.slack, problem, problem.slack + np.float32(np.inf))
             self._context, self._all = dataclasses.replace(self._context, problem=patient), []
-            first = self._new(start, _GENTLE[:1])
+            first = self._new(start, GENTLE[:1])
         begun = first[0].now
         if begun.near >= _HOME and (begun.inspection is None or begun.inspection.stable):
-            leader = self._race("Improving", first + self._new(start, _GENTLE[1:]), 6)[0]
+            leader = self._race("Improving", first + self._new(start, GENTLE[1:]), 6)[0]
             nothing_to_gain = self.best.loss >= 0.998 * begun.loss and self._complete(self.best)
             if nothing_to_gain and self._settles(self.best, begun):
                 return self.best
         else:
             leader = self._explore(start)
             leader.sharpen()
-        leader = self._finish("Refining", leader, _refinements(leader.recipe))
+        leader = self._finish("Refining", leader, refinements(leader.recipe))
         for _ in range(_EXTENSIONS):
             if self._complete(self.best) and self._settles(self.best, begun):
                 break
@@ -116,7 +92,7 @@ class Search:
 
     def _explore(self, start: Trainable) -> Candidate:
         leaders: list[Candidate] = []
-        for recipes in _ROUNDS:
+        for recipes in ROUNDS:
             ranked = self._race("Exploring", self._new(start, recipes), 6)
             leaders = self._race("Selecting", _ranked(ranked + leaders[:1])[:2], 10)
             if leaders[0].now.near >= 0.5 or self._context.inspector is None:
@@ -156,15 +132,3 @@ class Search:
 
 def _ranked(field: list[Candidate]) -> list[Candidate]:
     return sorted(field, key=lambda candidate: candidate.now.badness())
-
-
-def _refinements(recipe: Recipe) -> tuple[Recipe, Recipe]:
-    """Nearer to the gradient of the user's own cost, now that a way to the goal is known."""
-    if not recipe.forgetting:
-        recipe = recipe._replace(leak=0.0)
-        return recipe, recipe._replace(rate=2 * recipe.rate)
-    recipe = recipe._replace(spread=0.0, settling=recipe.settling / 2, leak=0.0)
-    return (
-        recipe._replace(forgetting=0.7 * recipe.forgetting, rate=2e-2),
-        recipe._replace(forgetting=0.3 * recipe.forgetting, rate=5e-3),
-    )

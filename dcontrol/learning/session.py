@@ -94,7 +94,7 @@ class Session:
                 if jax.process_count() == 1 or isinstance(error, Error):
                     raise
                 raise Error(
-                    "Training stopped, most likely because another process has died. Start them all "
+                    "Training stopped, most likely because another process has died. Start all "
                     f"again with the same `out` to resume. The cause: {error}"
                 ) from error
 

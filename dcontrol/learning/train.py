@@ -5,7 +5,7 @@ import os
 import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, overload
+from typing import Any
 
 import jax
 
@@ -19,15 +19,7 @@ from .run import Run, make_final, unused_folder
 from .session import Options, Session
 
 
-@overload
-def train(task: Task, policy: Any = None, *, seed: int = 0, **keywords: Any) -> Run: ...
-
-
-@overload
-def train(task: Task | Sequence[Task], policy: Any = None, **keywords: Any) -> list[Run]: ...
-
-
-def train(  # pyright: ignore[reportInconsistentOverload]
+def train(
     task: Task | Sequence[Task],
     policy: Any = None,
     *,
@@ -39,12 +31,12 @@ def train(  # pyright: ignore[reportInconsistentOverload]
     effort: float = 1.0,
     progress: bool = True,
     source: list[str] | None = None,
-) -> Run | list[Run]:
+) -> Any:
     """Minimise the task's cost over the policy's parameters. By default it is a new `LatentLQR`.
 
     Raises `TrainingError`, whose `run` holds the result, if that is unstable at the goal or short
-    of `require`. Ctrl-C raises `Interrupted`, whose `run` holds the best so far. With a list of
-    tasks or of seeds, each task is trained with each seed, and the result is a list.
+    of `require`. Ctrl-C raises `Interrupted`, whose `run` holds the best so far. The result is a
+    `Run`; for a list of tasks or of seeds, a list with one for each task and seed.
 
     Args:
         require: margins to train for, as keywords of `Margins.require`.

@@ -11,9 +11,9 @@ from ..errors import InputError
 from ..io.archive import stored
 from ..model import policy as policies
 from ..model.function import UserFunction
-from ..model.policy import FunctionPolicy, Goal, Policy, Scales, changed
+from ..model.policy import FunctionPolicy, Goal, Scales, changed
 from ..model.signals import clip
-from .pid import Settings, as_signal, gain_matrix, times
+from .pid import Settings, Unscaled, as_signal, gain_matrix, times
 
 
 class DerivativeState(NamedTuple):
@@ -23,7 +23,7 @@ class DerivativeState(NamedTuple):
 
 
 @stored
-class WithDerivative(Policy):
+class WithDerivative(Unscaled):
     """`u = policy(y) - gain (y_k - y_{k-1}) / dt`, limited.
 
     The stored sample adds poles that tend to `-eig(C B gain)` as `dt` shrinks, so the loop is
@@ -58,14 +58,6 @@ class WithDerivative(Policy):
     @property
     def goal(self) -> Goal | None:
         return policies.goal_of(self.policy)
-
-    @property
-    def limits(self) -> tuple[np.ndarray, np.ndarray]:
-        return self.settings.low.copy(), self.settings.high.copy()
-
-    @property
-    def angles(self) -> np.ndarray:
-        return self.settings.angles
 
     @property
     def derivative_gain(self) -> Array:

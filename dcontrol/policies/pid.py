@@ -53,6 +53,20 @@ class Settings(signals.Constants):
         return signals.wrap(y - other.astype(y.dtype), angles)
 
 
+class Unscaled(Policy):
+    """A policy whose gains act on the plant's own units."""
+
+    settings: eqx.AbstractVar[Settings]
+
+    @property
+    def limits(self) -> tuple[np.ndarray, np.ndarray]:
+        return self.settings.low.copy(), self.settings.high.copy()
+
+    @property
+    def angles(self) -> np.ndarray:
+        return self.settings.angles
+
+
 def gain_matrix(value: Any, name: str) -> Any:
     gain = checks.real(value, name)
     if gain.ndim > 2 or (gain.ndim == 1 and gain.size > 1):
@@ -81,7 +95,7 @@ class PIDState(NamedTuple):
 
 
 @stored
-class PID(Policy):
+class PID(Unscaled):
     """`u = bias + kp e + ki sum(e dt) - kd (y_k - y_{k-1}) / dt`, limited, for `e = reference - y`.
 
     The sum includes the present error. It pauses where it would push an input further into a
@@ -125,14 +139,6 @@ class PID(Policy):
         self.kp, self.ki, self.kd = gains.values()
         self.dt = checks.number(dt, "dt")
         self.settings = Settings.of(shape, limits, angles, reference, bias, filter)
-
-    @property
-    def limits(self) -> tuple[np.ndarray, np.ndarray]:
-        return self.settings.low.copy(), self.settings.high.copy()
-
-    @property
-    def angles(self) -> np.ndarray:
-        return self.settings.angles
 
     @property
     def derivative_gain(self) -> Array:

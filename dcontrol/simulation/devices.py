@@ -18,7 +18,8 @@ def are_several() -> bool:
 def sharded(function: Callable[..., Any], shared: Any, *batches: Any) -> Any:
     """`function(shared, *batches)`, with each device taking some rows of the batches.
 
-    It must close over no traced value. Every device gets the whole result, so that every process can read it.
+    It must close over no traced value. Every device gets the whole result, so that every process
+    can read it.
     """
     if not are_several():
         return function(shared, *batches)

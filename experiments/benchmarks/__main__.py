@@ -1,6 +1,6 @@
 """Run the benchmarks: all, or those that are named.
 
-python -m experiments.benchmarks [rollouts] [riccati] [margins] [commands] [export]
+python -m experiments.benchmarks [rollouts] [riccati] [margins] [commands] [horizon] [export]
 """
 
 import importlib
@@ -14,5 +14,5 @@ os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 import jax
 
 print(f"Python {platform.python_version()}, JAX {jax.__version__}, {jax.default_backend()}")
-for name in sys.argv[1:] or ("commands", "rollouts", "riccati", "margins", "export"):
+for name in sys.argv[1:] or ("commands", "horizon", "rollouts", "riccati", "margins", "export"):
     importlib.import_module(f"experiments.benchmarks.{name}").main()

@@ -1,0 +1,166 @@
+"""Make a plant from a user's function, and check it."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any, TypedDict, Unpack
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from .. import checks
+from ..compiler.lower import reaches
+from ..eager import Array, is_eager, precise
+from ..errors import InputError
+from . import signals as sig
+from .function import UserFunction, trace
+from .integrator import Integrator
+from .plant import Plant, as_parameters
+from .schemes import from_diffrax
+
+
+class Options(TypedDict, total=False):
+    """The keywords that `continuous` and `discrete` share."""
+
+    params: Any
+    output: Callable[..., Any] | None
+    outputs: Sequence[str] | int | None
+    input_limits: Any
+    angles: Sequence[str]
+    process_noise: Any
+    sensor_noise: Any
+    delay: float
+
+
+def continuous(
+    f: Callable[..., Any],
+    *,
+    dt: float,
+    states: Sequence[str] | int,
+    inputs: Sequence[str] | int,
+    solver: Any = None,
+    substeps: int | None = None,
+    **options: Unpack[Options],
+) -> Plant:
+    """A plant with `dx/dt = f(x, u, p)`, whose input is held for `dt` seconds at a time.
+
+    Args:
+        states, inputs, outputs: names, or a count.
+        params: the `p` that `f` and `output` receive, usually a dict.
+        output: `output(x, u, p)` gives `y`. By default the state is measured.
+        input_limits: `(low, high)`, each a number or one for each input.
+        angles: the states and outputs that wrap.
+        process_noise, sensor_noise: standard deviations for each sample.
+        delay: seconds at the input, a multiple of `dt`.
+        solver: any diffrax solver. By default RK4, or a Rosenbrock method for a stiff plant.
+        substeps: solver steps for each sample. By default an error check chooses.
+    """
+    scheme = None if solver is None else from_diffrax(solver)
+    substeps = None if substeps is None else checks.count(substeps, "substeps")
+    plant = _build(f, Integrator(scheme, substeps), dt, states, inputs, **options)
+    if solver is not None:
+        once = plant.with_integrator(Integrator(scheme, 1))
+        zeros = [np.zeros(len(plant.states)), np.zeros(len(plant.inputs))]
+        trace(lambda x, u: once.advance(jnp.asarray(x), u), "solver", zeros)
+    return plant
+
+
+def discrete(
+    f: Callable[..., Any],
+    *,
+    dt: float,
+    states: Sequence[str] | int,
+    inputs: Sequence[str] | int,
+    **options: Unpack[Options],
+) -> Plant:
+    """A plant whose next state is `f(x, u, p)`. The other arguments are those of `continuous`."""
+    return _build(f, None, dt, states, inputs, **options)
+
+
+def _build(
+    f: Any,
+    integrator: Integrator | None,
+    dt: Any,
+    states: Any,
+    inputs: Any,
+    *,
+    params: Any = None,
+    output: Any = None,
+    outputs: Any = None,
+    input_limits: Any = None,
+    angles: Sequence[str] = (),
+    process_noise: Any = None,
+    sensor_noise: Any = None,
+    delay: float = 0,
+) -> Plant:
+    dt = checks.number(dt, "dt")
+    states, inputs = sig.names(states, "states", "x"), sig.names(inputs, "inputs", "u")
+    low, high = sig.limits(input_limits, len(inputs), "input_limits")
+    params = as_parameters(params)
+    examples = (np.zeros(len(states)), np.zeros(len(inputs)), params)
+    dynamics = UserFunction(f, "f", examples, (len(states),))
+    if outputs is not None:
+        outputs = sig.names(outputs, "outputs", "y")
+    if output is not None:
+        output = UserFunction(output, "output", examples, outputs and (len(outputs),))
+        outputs = outputs or sig.names(output.shape[0], "outputs", "y")
+    elif outputs is not None and set(outputs) <= set(states) and outputs != states:
+        output = UserFunction(_Select(tuple(map(states.index, outputs))), "outputs", examples, None)
+    elif outputs is not None and len(outputs) != len(states):
+        raise InputError("`outputs` must name states, unless an `output` function is given.")
+    outputs = outputs or states
+    angles = (angles,) if isinstance(angles, str) else tuple(angles)
+    checks.known(angles, states + outputs, "angles")
+    state_angles, output_angles = np.isin(states, angles), np.isin(outputs, angles)
+    if output is None:
+        state_angles = output_angles = state_angles | output_angles
+    else:
+        output_angles |= _turn_with(output, state_angles, examples)
+    signals = sig.Signals(
+        dt,
+        states,
+        inputs,
+        outputs,
+        low,
+        high,
+        state_angles,
+        output_angles,
+        _deviations(process_noise, len(states), "process_noise"),
+        _deviations(sensor_noise, len(outputs), "sensor_noise"),
+        checks.samples(checks.number(delay, "delay", zero=True), dt),
+        output is not None and _uses_input(output, examples),
+    )
+    return Plant(dynamics, output, params, signals, integrator)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Select:
+    indices: tuple[int, ...]
+
+    def __call__(self, x: Array, u: Array, p: Any) -> Array:
+        return jnp.stack([x[i] for i in self.indices])
+
+
+def _deviations(given: Any, size: int, name: str) -> np.ndarray:
+    values = np.asarray(checks.for_each(0 if given is None else given, size, name))
+    if np.any(values < 0):
+        raise InputError(f"`{name}` is a standard deviation and cannot be negative: {given!r}.")
+    return values
+
+
+def _uses_input(output: UserFunction, examples: tuple[Any, ...]) -> bool:
+    x, u, params = examples
+    closed = jax.make_jaxpr(lambda x, u: output(x, u, params, dtype=x.dtype))(x, u)
+    return bool(reaches(closed)[0, 1])
+
+
+@precise
+def _turn_with(output: UserFunction, angles: np.ndarray, examples: tuple[Any, ...]) -> Any:
+    """The outputs that gain a whole turn when an angle does: they wrap too, named or not."""
+    x, u, params = examples
+    if not (angles.any() and is_eager()):
+        return np.zeros(output.shape, bool)
+    x = x + 0.3 + 2 * np.pi * np.eye(len(x))[angles]
+    points = np.vstack([np.full(len(angles), 0.3), x])
+    y = np.asarray(jax.jit(jax.vmap(lambda x: output(x, u, params, dtype=x.dtype)))(points))
+    return np.isclose(np.abs(y[1:] - y[0]), 2 * np.pi, rtol=1e-6).any(0)
