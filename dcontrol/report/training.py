@@ -24,7 +24,7 @@ def draw_history(figure: Any, history: dict[str, np.ndarray]) -> None:
             panel.set_ylim(-3, 103)
         elif len(seen) and 0 < 20 * seen.min() < seen.max():
             panel.set_yscale("log")
-    axes[0].set_title("Training")
+    axes[0].set_title("Training" + ": no step improved on the start" * (len(history["step"]) == 1))
     axes[-1].set_xlabel("gradient steps")
     figure.align_ylabels(axes)
 
