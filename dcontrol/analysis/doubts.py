@@ -109,6 +109,29 @@ def _kink(system: System, rest: Rest) -> Doubts:
     return Doubts(tuple(distinct), (note,), objection)
 
 
+def _slope_is_false(system: System, rest: Rest) -> bool:
+    """Whether autodiff disagrees with the loop's values, as `stop_gradient` makes it do."""
+    size = len(rest.point.vector)
+    direction = np.random.default_rng(1).normal(size=size)
+    slopes = np.vstack(
+        [rest.local.jacobian[:size, :size] - np.eye(size), rest.local.command_slope[:, :size]]
+    )
+    rounding = 1e-13 * np.concatenate([_unit(rest), np.abs(rest.local.sample.u) + 1e-2])
+
+    def disagrees(nudge: np.ndarray) -> np.ndarray:
+        up, down, step = (
+            _near(system, rest, nudge),
+            _near(system, rest, -nudge),
+            2 * nudge * _unit(rest),
+        )
+        moved = system.moved(down.after, up.after) - step
+        change = np.concatenate([moved, up.sample.command - down.sample.command])
+        return np.abs(change - slopes @ step) > 0.01 * np.abs(slopes) @ np.abs(step) + rounding
+
+    # Curvature can explain a difference at the wide nudge, and rounding one at the narrow.
+    return bool((disagrees(1e3 * _NUDGE * direction) & disagrees(_NUDGE * direction)).any())
+
+
 def _keeps_time(system: System, rest: Rest) -> bool:
     """Whether state that is left out of the loop, such as a counter, changes what the loop does."""
     inside = rest.basis @ rest.basis.T
@@ -164,4 +187,7 @@ def doubts(system: System, rest: Rest, saturated: bool) -> Doubts:
         return Doubts(
             objection="the policy's law changes with time, so it has no fixed linearisation"
         )
-    return _kink(system, rest)
+    found = _kink(system, rest)
+    if not (found.notes or found.objection) and _slope_is_false(system, rest):
+        return Doubts(objection="its derivative is not its true slope; look for a stop_gradient")
+    return found

@@ -64,6 +64,14 @@ def test_a_kink_is_reported_and_its_worst_side_counts(law, stable):
     assert found.stable == stable and "kink" in repr(found)
 
 
+def test_a_derivative_that_is_not_the_slope_gives_no_verdict():
+    hidden = lambda y: 3 * jax.lax.stop_gradient(y) - y
+    assert "stop_gradient" in repr(dc.margins(LAG, hidden))
+    plant = dc.continuous(lambda x, u, p: hidden(x) + u, dt=0.1, states=1, inputs=1)
+    assert not dc.margins(plant, lambda y: -y).stable
+    assert dc.margins(LAG, lambda y: -y.astype(jnp.float32)).stable
+
+
 def test_friction_is_reported_and_drag_is_no_kink():
     def mass(resist):
         return dc.continuous(
