@@ -86,7 +86,7 @@ def _proposals(opened: Opened) -> np.ndarray:
 def _signs(L: np.ndarray) -> np.ndarray:
     """Two functions that change sign at the two kinds of crossing."""
     size = np.abs(L)
-    return np.array([L.imag / (size + 1e-300), (size - 1) / (size + 1)])
+    return np.array([np.imag(L) / (size + 1e-300), (size - 1) / (size + 1)])
 
 
 def _refine(opened: Opened, kind: np.ndarray, ends: np.ndarray, values: np.ndarray) -> np.ndarray:
@@ -129,7 +129,7 @@ def channel(opened: Opened, name: str, stable: bool, up_to: float = np.inf) -> C
         (clear,) = np.nonzero(np.abs(signs[kind]) > noise[1:-1] + 1e-14)
         (changes,) = np.nonzero(np.diff(signs[kind, clear] > 0))
         pairs = [(clear[i] + 1, clear[i + 1] + 1) for i in changes]
-        pairs = [(a, b) for a, b in pairs if kind or min(L[a].real, L[b].real) < 0]
+        pairs = [(a, b) for a, b in pairs if kind or min(np.real(L[a]), np.real(L[b])) < 0]
         kinds += [kind] * len(pairs)
         places += pairs
     found = []

@@ -64,7 +64,7 @@ class LinearLoop:
         if not len(self.poles):
             return 0.0
         if self.dt is None:
-            return math.exp(min(self.poles.real.max(), 700))
+            return math.exp(min(np.real(self.poles).max(), 700))
         return float(np.abs(self.poles).max())
 
     def opened(self, signal: int) -> Opened:
@@ -158,7 +158,7 @@ def _with_true_delay(system: StateSpace, names: tuple[str, ...]) -> LinearLoop:
             level = min(1 / channel.gain[1] for channel in found.inputs)
             if len(names) > 1:
                 level = (2 - found.disk) / (2 + found.disk)
-        elif np.any((found.poles.real > 0) & (np.abs(found.poles) < band)):
+        elif np.any((np.real(found.poles) > 0) & (np.abs(found.poles) < band)):
             return found
         level = max(level, float(largest_gain(rational.system.D[None])[0]), 1e-9) * (1 + 1e-5)
         edges = np.sort(rational.level_frequencies(level))

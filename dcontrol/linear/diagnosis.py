@@ -9,7 +9,7 @@ _NEAR = 1e-5
 
 def _growth(poles: np.ndarray, discrete: bool) -> np.ndarray:
     """Positive for an unstable pole, relative to the size of the poles."""
-    return np.abs(poles) - 1 if discrete else poles.real / (np.abs(poles).max() + 1)
+    return np.abs(poles) - 1 if discrete else np.real(poles) / (np.abs(poles).max() + 1)
 
 
 def _hidden(A: np.ndarray, B: np.ndarray, poles: np.ndarray) -> complex | None:
@@ -32,7 +32,7 @@ def _name(pole: complex) -> str:
 
 def unreachable_mode(A: np.ndarray, B: np.ndarray, discrete: bool) -> str | None:
     """The eigenvalue, as text, of a mode that is not stable and that B cannot move."""
-    poles = scipy.linalg.eigvals(A)
+    poles = np.linalg.eigvals(A)
     pole = _hidden(A, B, poles[_growth(poles, discrete) > -_NEAR])
     return None if pole is None else _name(pole)
 
@@ -51,7 +51,7 @@ def why_no_solution(
         )
     free = np.linalg.pinv(R) @ S.T
     A, Q = A - B @ free, Q - S @ free
-    poles = scipy.linalg.eigvals(A)
+    poles = np.linalg.eigvals(A)
     pole = _hidden(A.T, Q, poles[np.abs(_growth(poles, discrete)) < _NEAR])
     if pole is not None:
         return start + (

@@ -102,8 +102,10 @@ class Response:
     def landmarks(self) -> np.ndarray:
         """Values of v at, and to each side of, each pole."""
         poles = self.poles if self.dt is None else self.poles / (self.poles + 2 + 1e-300)
-        poles = poles[poles.imag >= 0]
-        near = poles.imag[:, None] + np.abs(poles.real)[:, None] * np.array([[-1, 0, 0.4, 1, 3]])
+        poles = poles[np.imag(poles) >= 0]
+        near = np.imag(poles)[:, None] + np.abs(np.real(poles))[:, None] * np.array(
+            [[-1, 0, 0.4, 1, 3]]
+        )
         return near[near > 0]
 
     @functools.cached_property
@@ -170,7 +172,7 @@ class Response:
 
 def near_axis(roots: np.ndarray) -> np.ndarray:
     """The heights of the roots that rounding may have moved off the positive imaginary axis."""
-    return roots.imag[roots.imag > 20 * np.abs(roots.real)]
+    return np.imag(roots)[np.imag(roots) > 20 * np.abs(np.real(roots))]
 
 
 def between(points: np.ndarray) -> np.ndarray:
@@ -255,13 +257,14 @@ def is_stable(A: np.ndarray, poles: np.ndarray, discrete: bool) -> bool:
         return True
 
     def depth(poles: np.ndarray) -> np.ndarray:
-        return -poles.real - (poles.real**2 + poles.imag**2) / 2 * discrete
+        return -np.real(poles) - (np.real(poles) ** 2 + np.imag(poles) ** 2) / 2 * discrete
 
     size = np.abs(A).sum(1).max() + discrete
     least = depth(poles).min()
     if not 0 < least < 1e-7 * size:
         return bool(least > 0)
-    poles, left, right = scipy.linalg.eig(A, left=True)
+    decomposition: Any = scipy.linalg.eig(A, left=True)
+    poles, left, right = decomposition
     entries = np.abs(A) + discrete * np.eye(len(A))
     spread = np.einsum("ik,ij,jk->k", np.abs(left), entries, np.abs(right), optimize=True)
     condition = spread / (np.abs((left.conj() * right).sum(0)) + 1e-300)

@@ -66,7 +66,9 @@ class _Loop:
 
     def growth(self, F: np.ndarray) -> float:
         poles = eigenvalues(self.closed(F)[0])
-        return float(np.log(np.abs(poles).max() + 1e-300) if self.discrete else poles.real.max())
+        return float(
+            np.log(np.abs(poles).max() + 1e-300) if self.discrete else np.real(poles).max()
+        )
 
     def gramians(self, F: np.ndarray, damping: float) -> tuple[np.ndarray, ...]:
         """The covariance and the cost-to-go, with every pole damped by `damping`."""

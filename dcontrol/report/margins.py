@@ -58,8 +58,8 @@ def _label(axes: Any, text: str, x: float, y: float, w: np.ndarray) -> None:
 
 
 def _nyquist(axes: Any, L: np.ndarray, channel: Channel) -> None:
-    axes.plot(L.real, L.imag, color=BLUE)
-    axes.plot(L.real, -L.imag, color=BLUE, linestyle="--", linewidth=0.8)
+    axes.plot(np.real(L), np.imag(L), color=BLUE)
+    axes.plot(np.real(L), -np.imag(L), color=BLUE, linestyle="--", linewidth=0.8)
     axes.add_patch(Circle((0, 0), 1, fill=False, color=GREY, linestyle=":"))
     if 0 < channel.disk < 2:
         low, high = (2 - channel.disk) / (2 + channel.disk), (2 + channel.disk) / (2 - channel.disk)
@@ -71,7 +71,7 @@ def _nyquist(axes: Any, L: np.ndarray, channel: Channel) -> None:
     limits = [-1 / c.factor for c in channel.gain_crossings if c.factor in channel.gain]
     unit = np.array([-np.exp(1j * np.radians(c.phase_deg)) for c in channel.phase_crossings])
     axes.plot(limits, np.zeros(len(limits)), "o", color=ORANGE)
-    axes.plot(unit.real, unit.imag, "o", color=GREEN)
+    axes.plot(np.real(unit), np.imag(unit), "o", color=GREEN)
     axes.plot(-1, 0, "k+", markersize=10)
     axes.set(xlim=(-3.5, 1.5), ylim=(-2.5, 2.5), aspect="equal", title="Nyquist")
     axes.set(xlabel="real", ylabel="imaginary")
@@ -81,12 +81,12 @@ def _pole_map(axes: Any, loop: LinearLoop) -> None:
     poles = loop.poles[np.abs(loop.poles) < loop.valid_to]
     if loop.dt is None:
         axes.axvline(0, color=GREY)
-        outside = poles.real >= 0
+        outside = np.real(poles) >= 0
     else:
         axes.add_patch(Circle((0, 0), 1, fill=False, color=GREY))
         axes.set_aspect("equal")
         outside = np.abs(poles) >= 1
-    axes.scatter(poles.real, poles.imag, marker="x", c=np.where(outside, ORANGE, BLUE))
+    axes.scatter(np.real(poles), np.imag(poles), marker="x", c=np.where(outside, ORANGE, BLUE))
     axes.set(title="Closed-loop poles", xlabel="real", ylabel="imaginary")
 
 
