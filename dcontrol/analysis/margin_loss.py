@@ -98,14 +98,14 @@ def smooth_margins(loop: AtInputs, dt: float, names: Any) -> dict[str, Array]:
     at_poles = jnp.abs(jnp.angle(jnp.linalg.eigvals(jnp.nan_to_num(fixed.A))))
     grid = _GRID.astype(loop.A.dtype)
     grid = jnp.sort(jnp.concatenate([grid, jnp.clip(at_poles, grid[0], grid[-1])]))
-    values = jax.vmap(fixed.at)(grid)
-    ends = jax.vmap(lambda a: jnp.diag(loop.at(a)))(jnp.array([0, np.pi], grid.dtype))
+    values = lax.map(fixed.at, grid)  # Not vmap: see `cores.may_share`.
+    ends = lax.map(lambda a: jnp.diag(loop.at(a)), jnp.array([0, np.pi], grid.dtype))
 
     def each(zero: Any, margin: Any) -> Array:
         def one(i: Array) -> Array:
             return _least(loop, grid, values[:, i, i], i, zero, margin)
 
-        return jax.vmap(one)(jnp.arange(m))
+        return lax.map(one, jnp.arange(m))
 
     def gain(sign: int) -> Array:
         def margin(M: Array, _: Any) -> Array:
@@ -130,7 +130,7 @@ def smooth_margins(loop: AtInputs, dt: float, names: Any) -> dict[str, Array]:
 
         def zoom(_: int, bracket: Array) -> Array:
             finer = jnp.linspace(bracket[0], bracket[1], 9)
-            k = jnp.argmax(quick_bound(jax.vmap(fixed.at)(finer) + half))
+            k = jnp.argmax(quick_bound(lax.map(fixed.at, finer) + half))
             return finer[jnp.clip(k + jnp.array([-1, 1]), 0, 8)]
 
         best = grid[jnp.argmax(quick_bound(values + half))]

@@ -34,6 +34,7 @@ class Context:
     design: LocalDesign
     inspector: Inspector | None
     checkpoints: Checkpoints
+    side_by_side: bool
 
     def typed(self, tree: Any) -> Any:
         """Numbers as arrays of the precision that training runs in, so that none is compiled in."""

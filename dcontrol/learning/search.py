@@ -12,7 +12,7 @@ from collections.abc import Callable, Sequence
 import equinox as eqx
 import numpy as np
 
-from ..simulation import cores, devices
+from ..simulation import cores
 from .candidate import GOOD_PREDICTION, Candidate, Context, Snapshot
 from .coordinates import Trainable
 from .recipes import GENTLE, ROUNDS, Recipe, refinements
@@ -122,8 +122,9 @@ class Search:
 
         for done, share in enumerate(np.geomspace(1, 0.05 if cooling else 1, length).tolist()):
             self._report(name, done / length, self.best)
-            # Devices exchange gradients, and so must all run the candidates in one order.
-            cores.each(functools.partial(advance, share=share), field, devices.are_several())
+            cores.each(
+                functools.partial(advance, share=share), field, not self._context.side_by_side
+            )
         for candidate in field:
             candidate.retreat()
         self._report(name, 1.0, self.best)

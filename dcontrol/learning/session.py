@@ -77,12 +77,14 @@ class Session:
     def run(self, report: Report) -> Run:
         """The result. After Ctrl-C it is the best so far, and is marked as interrupted."""
         design, options = self._design, self._options
-        fixed = compile(self._task, self._start).task
-        problem = problem_for(fixed, design, self._seed, options.stabilize)
+        program = compile(self._task, self._start)
+        problem = problem_for(program.task, design, self._seed, options.stabilize)
         wide = default_float() == np.float64 or not fits_float32(problem, design.pace)
         with jax.enable_x64(wide):
             problem = cast(problem, default_float())
-            context = Context(problem, design, self._inspector, self.checkpoints)
+            context = Context(
+                problem, design, self._inspector, self.checkpoints, program.side_by_side
+            )
             search = Search(context, self._seed, options.effort, report)
             try:
                 return self._searched(search)

@@ -9,10 +9,25 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
+from jax.extend.core import jaxprs_in_params
 
 COUNT = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
+_LAPACK = {"lu", "cholesky", "triangular_solve", "qr", "eig", "eigh", "svd", "schur"}
 _POOL = ThreadPoolExecutor(COUNT, thread_name_prefix="dcontrol")
+
+
+def may_share(jaxpr: Any) -> bool:
+    """Whether two batches of this computation can safely run at once.
+
+    jaxlib spreads a large batch of LAPACK calls over XLA's threads, and waits for them on one of
+    those threads. With such a wait on every thread, none is left to do the work.
+    """
+    return all(
+        not (e.primitive.name in _LAPACK and max(e.invars[0].aval.shape[-2:]) > 3)
+        and all(map(may_share, jaxprs_in_params(e.params)))
+        for e in jaxpr.eqns
+    )
 
 
 def each(function: Callable[[Any], Any], items: Iterable[Any], in_turn: bool = False) -> list[Any]:

@@ -16,7 +16,7 @@ from ..errors import InputError
 from ..model.function import has_arrays
 from ..model.policy import as_policy, is_built_in
 from ..model.task import Episode, Task
-from . import cores, devices
+from . import cores, devices, loop
 from .calibrate import calibrated
 from .rollout import Drive, Moment, noise, rollout
 
@@ -35,6 +35,8 @@ class Program(eqx.Module):
     """A task whose integration has been fixed, ready to run on batches of starts."""
 
     task: Task
+    side_by_side: bool = eqx.field(static=True)
+    """Whether calls may run on several threads at once. Devices must all take them in one order."""
 
     def cost(self, policy: Any, x0: Any, *, seed: Any = 0) -> Float[Array, ""]:
         """The stage costs summed over the horizon, averaged over the rows of `x0`.
@@ -62,7 +64,11 @@ class Program(eqx.Module):
         count, tiles, groups = x0.size // n, 1, 1
         if jax.default_backend() == "cpu" and not devices.are_several():
             size = 50 * n + sum(getattr(leaf, "size", 0) for leaf in jax.tree.leaves(policy))
-            if is_eager() and count * self.task.horizon * size > _WORTH_A_THREAD:
+            if (
+                self.side_by_side
+                and is_eager()
+                and count * self.task.horizon * size > _WORTH_A_THREAD
+            ):
                 groups = min(cores.COUNT, max(1, count // 32))
             tiles = groups * -(-count // (groups * _TILE))
         job = Flat((self.task, policy, x0, checks.seed(seed), gradient, groups, tiles))
@@ -116,5 +122,22 @@ def compile(task: Task, policy: Any) -> Program:
     """
     if not isinstance(task, Task):
         raise InputError(f"`task` must be a dc.Task, not a {type(task).__name__}.")
-    plant = calibrated(task, as_policy(policy, task.plant))
-    return Program(eqx.tree_at(lambda task: task.plant, task, plant))
+    policy = as_policy(policy, task.plant)
+    plant = calibrated(task, policy)
+    task = eqx.tree_at(lambda task: task.plant, task, plant)
+    return Program(
+        task, is_eager() and not devices.are_several() and _may_share(Flat((task, policy)))
+    )
+
+
+def _may_share(job: Flat) -> bool:
+    with jax.enable_x64(True):
+        return cores.may_share(_one_step.trace(job).jaxpr.jaxpr)
+
+
+@jax.jit
+def _one_step(job: Flat) -> Any:
+    task, policy = job.tree()
+    first = loop.begin(task.plant, policy, task.goal.x, task.goal.u)
+    after, sample = loop.step(task.plant, policy, first)
+    return after, task.stage_cost(task.goal.x, sample.u, sample.output, None)

@@ -175,6 +175,13 @@ def test_the_chosen_integration_is_within_a_thousandth(A):
     assert np.all(np.abs(found - exact).max(0) < 1e-3 * np.ptp(exact, axis=0))
 
 
+def test_a_plant_that_factors_matrices_runs_on_one_thread():
+    f = lambda x, u, p: jnp.linalg.solve(jnp.outer(x, x) + np.eye(8), x + u[0])
+    task = dc.Task(dc.discrete(f, dt=1, states=8, inputs=1), cost=quadratic, horizon=5)
+    assert not dc.compile(task, lambda y: 0.0).side_by_side
+    assert dc.compile(balancing(), Linear(GAIN)).side_by_side
+
+
 def test_evaluate():
     plant = linear_plant([[1]], [[1]], dt=1, discrete=True)
     task = dc.Task(plant, cost=quadratic, start=dc.uniform([-1], [1]), horizon=50)
