@@ -133,6 +133,21 @@ def _settle(system: System, point: Point) -> Rest | None:
     return None
 
 
+def _undamped(system: System, point: Point) -> Rest | None:
+    """Whole Newton steps, which cross the steep stretches of a network that stall damped ones."""
+    for _ in range(40):
+        local = system.at(point)
+        if not (np.isfinite(local.jacobian).all() and np.isfinite(local.after.vector).all()):
+            break
+        basis, size = acting_basis(system, local), len(point.vector)
+        if _rests(system, point, local, basis):
+            return Rest(point, local, basis)
+        J = basis.T @ (local.jacobian[:size, :size] - np.eye(size)) @ basis
+        step = np.linalg.lstsq(J, basis.T @ system.moved(point, local.after))[0]
+        point = point._replace(vector=point.vector - basis @ step)
+    return None
+
+
 def find_rest(system: System, guess: Point) -> Rest | None:
     """The equilibrium near the guess, or None.
 
@@ -145,7 +160,7 @@ def find_rest(system: System, guess: Point) -> Rest | None:
             point = system.at(point).after
         if not np.isfinite(point.vector).all():
             break
-        if (found := _settle(system, point)) is not None:
+        if (found := _settle(system, point) or _undamped(system, point)) is not None:
             far = roots.FARTHEST * (1 + np.abs(guess.vector))
             far[_angles(system.plant, len(far))] = np.pi / 2
             if np.all(np.abs(system.moved(guess, found.point)) < far):
