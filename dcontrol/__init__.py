@@ -15,6 +15,8 @@ __all__ = [  # noqa: F405, RUF022
     # Policies and simulation
     "Policy", "LatentLQR", "encoders", "MLP", "PID", "WithDerivative",
     "simulate", "compile", "evaluate", "train",
+    # Working from data
+    "Log",
     # Linear design
     "StateSpace", "tf", "dare", "care", "dlyap", "lyap", "lqr", "kalman", "lqg",
     # Analysis

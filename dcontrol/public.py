@@ -25,6 +25,7 @@ from .linear.spectra import spectral_radius, stability_loss
 from .linear.statespace import StateSpace, tf
 from .model.build import continuous, discrete
 from .model.linearize import linearize, local_jacobians
+from .model.log import Log
 from .model.plant import Plant
 from .model.policy import Policy
 from .model.task import Task, uniform
