@@ -14,9 +14,11 @@ __all__ = [  # noqa: F405, RUF022
     "Plant", "continuous", "discrete", "trim", "linearize", "local_jacobians", "Task", "uniform",
     # Policies and simulation
     "Policy", "LatentLQR", "encoders", "MLP", "PID", "WithDerivative",
+    "MPC", "InferenceControl", "Status",
     "simulate", "compile", "evaluate", "train",
     # Working from data
     "Log",
+    "identify", "Model", "filter_states", "smooth_states",
     # Linear design
     "StateSpace", "tf", "dare", "care", "dlyap", "lyap", "lqr", "kalman", "lqg",
     # Analysis

@@ -14,9 +14,12 @@ from .errors import (
     SolveError,
     TrainingError,
 )
+from .estimation.states import filter_states, smooth_states
 from .export.files import export_c
 from .io.archive import load, save
 from .io.python_control import from_control, to_control
+from .learning.identification.identify import identify
+from .learning.identification.model import Model
 from .learning.train import train
 from .linear.kalman import kalman
 from .linear.lyapunov import dlyap, lyap
@@ -30,12 +33,15 @@ from .model.plant import Plant
 from .model.policy import Policy
 from .model.task import Task, uniform
 from .model.trim import trim
+from .planning.ilqr import Status
 from .policies import encoders
 from .policies.derivative import WithDerivative
+from .policies.inference import InferenceControl
 from .policies.latent_lqr import LatentLQR
 from .policies.lqg import lqg
 from .policies.lqr import lqr
 from .policies.mlp import MLP
+from .policies.mpc import MPC
 from .policies.pid import PID
 from .simulation.evaluate import evaluate
 from .simulation.program import compile

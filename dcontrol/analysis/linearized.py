@@ -10,6 +10,7 @@ from jax.flatten_util import ravel_pytree
 from ..eager import Array
 from ..linear.dense import iterate, module
 from ..model.plant import Plant
+from ..model.policy import converged
 from ..simulation import loop as closed
 
 
@@ -43,9 +44,14 @@ def as_loop(point: Point) -> closed.Loop:
     return eqx.combine(ravel_pytree(moving)[1](point.vector), fixed)
 
 
+def first_point(plant: Plant, policy: Any, x: Array, u: Array) -> Point:
+    return as_point(closed.begin(plant, converged(policy), x, u))
+
+
 def advance(plant: Plant, policy: Any, reference: Any, point: Point) -> Array:
     """The next state's vector."""
-    return as_point(closed.step(plant, policy, as_loop(point), reference=reference)[0]).vector
+    after, _ = closed.step(plant, converged(policy), as_loop(point), reference=reference)
+    return as_point(after).vector
 
 
 def linearized(plant: Plant, policy: Any, reference: Any, point: Point) -> Linearized:
@@ -55,7 +61,7 @@ def linearized(plant: Plant, policy: Any, reference: Any, point: Point) -> Linea
         state, to_input, to_output = jnp.split(moved, [size, size + m])
         taps = closed.Taps(sensor=lambda y: y + to_output, actuator=lambda u: u + to_input)
         loop = as_loop(Point(state, point.rest))
-        after, sample = closed.step(plant, policy, loop, taps, reference=reference)
+        after, sample = closed.step(plant, converged(policy), loop, taps, reference=reference)
         signals = jnp.concatenate([as_point(after).vector, sample.u, sample.output])
         return (signals, sample.command), (as_point(after), sample)
 

@@ -21,10 +21,9 @@ from ..linear.spectra import spectral_radius
 from ..model import roots
 from ..model.linearize import local_jacobians
 from ..model.plant import Plant
-from ..simulation import loop as closed
 from .case import derivative_gain, fast_modes
 from .disk import quick_bound
-from .linearized import Linearized, acting, advance, as_point, linearized
+from .linearized import Linearized, acting, advance, first_point, linearized
 from .margins import resolved
 from .rest import residual
 from .result import checked
@@ -156,7 +155,7 @@ def shortfalls(loop: AtInputs, dt: float, required: Mapping[str, Any]) -> Array:
 
 @jit
 def _loss(plant: Plant, policy: Any, reference: Any, x: Array, u: Array, required: Any) -> Array:
-    start = jax.tree.map(lax.stop_gradient, as_point(closed.begin(plant, policy, x, u)))
+    start = jax.tree.map(lax.stop_gradient, first_point(plant, policy, x, u))
 
     def slopes(vector: Array) -> Linearized:
         return linearized(plant, policy, reference, start._replace(vector=vector))

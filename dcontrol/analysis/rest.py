@@ -13,18 +13,12 @@ from ..eager import Array, jit
 from ..model import roots
 from ..model.plant import Plant
 from ..model.signals import wrap
-from ..simulation import loop as closed
-from .linearized import Linearized, Point, acting, advance, as_point, linearized, plant_size
+from .linearized import Linearized, Point, acting, advance, first_point, linearized, plant_size
 
 _WARM_UP = 3
 
 
-@jit
-def first_point(plant: Plant, policy: Any, x: Array, u: Array) -> Point:
-    return as_point(closed.begin(plant, policy, x, u))
-
-
-_linearized = jit(linearized)
+_first_point, _linearized = jit(first_point), jit(linearized)
 
 
 def _angles(plant: Plant, size: int) -> np.ndarray:
@@ -109,7 +103,7 @@ def _rests(system: System, point: Point, local: Linearized, basis: np.ndarray) -
 
 def warmed_up(system: System, x: Any, u: Any) -> Point:
     """The loop after the policy has seen the plant held at x for a few samples."""
-    point = first_point(system.plant, system.policy, x, u)
+    point = _first_point(system.plant, system.policy, x, u)
     point, first = point._replace(vector=np.asarray(point.vector)), plant_size(system.plant)
     for _ in range(_WARM_UP if jax.tree.leaves(point.rest.policy) else 0):
         after = system.at(point).after

@@ -143,3 +143,12 @@ def check_same_signals(
                 f"{this} has the signals {own}, but {other} has {wanted}. "
                 "They must be the same, in the same order."
             )
+
+
+def held_inputs(u: np.ndarray) -> np.ndarray:
+    """The inputs, with each missing one at its last known value; at the start, its first."""
+    known = ~np.isnan(u)
+    if not known.any(0).all():
+        raise InputError("An input is missing from the whole log.")
+    last = np.maximum.accumulate(np.where(known, np.arange(len(u))[:, None], -1))
+    return np.take_along_axis(u, np.where(last < 0, known.argmax(0), last), 0)

@@ -29,6 +29,8 @@ class Plant(eqx.Module):
     signals: sig.Signals = eqx.field(static=True)
     integrator: Integrator | None = eqx.field(static=True)
     """None for a plant in discrete time."""
+    starts: Float[Array, "k n"] | None = None
+    """For a plant that was learned, some of the states that its data passed through."""
 
     def __hash__(self) -> int:
         """By identity, since arrays have no hash. This lets `jax.jit` take a bound `step`."""

@@ -67,6 +67,25 @@ class Policy(eqx.Module):
         return filled(self, 1.0)
 
 
+class Iterative(Policy):
+    """A policy that solves a problem at each sample, within a budget and from a warm start."""
+
+    @abc.abstractmethod
+    def converged(self) -> "Iterative":
+        """The law that it tends to with a large budget, which has no warm start in its state."""
+
+
+def converged(policy: Any) -> Any:
+    """The policy as it is analysed: with each iterative part at its converged law."""
+
+    def is_iterative(part: Any) -> bool:
+        return isinstance(part, Iterative)
+
+    return jax.tree.map(
+        lambda part: part.converged() if is_iterative(part) else part, policy, is_leaf=is_iterative
+    )
+
+
 class Scales(NamedTuple):
     """The typical size of each input and output on a task, and its typical time in seconds."""
 

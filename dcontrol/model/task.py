@@ -29,6 +29,15 @@ class Uniform(eqx.Module):
         return self.low + (self.high - self.low) * share
 
 
+class OneOf(eqx.Module):
+    """Draws one of its rows."""
+
+    rows: Float[Array, "k n"]
+
+    def __call__(self, key: PRNGKeyArray) -> Array:
+        return jnp.asarray(self.rows)[jax.random.randint(key, (), 0, len(self.rows), jnp.int32)]
+
+
 def uniform(low: Any, high: Any) -> Uniform:
     """A `start` for a task: each state uniformly between its `low` and `high`."""
     size = max(checks.real(low, "low").size, checks.real(high, "high").size)
@@ -49,7 +58,8 @@ class Task(eqx.Module):
     Args:
         horizon: samples in an episode.
         cost: `cost(x, u)`. Give this or `output_cost(y, u, reference)`.
-        start: `start(key)` gives a state, as `uniform` does; or one fixed state. Default: the goal.
+        start: `start(key)` gives a state, as `uniform` does; or one fixed state. By default the
+            goal, or for a learned plant the states in its data.
         goal: a state (default 0), or `{name: value}` for some states or outputs.
         references: `(low, high)` of the wanted output, or `{output name: (low, high)}`.
         vary: `{parameter name: (low, high)}`.
@@ -67,6 +77,8 @@ class Task(eqx.Module):
     tolerance: Float[Array, " n"] | None
     tracked: Float[Array, "k n+m+p"] | None
     """The combinations of (x, u, y) that keep their wanted values in every episode."""
+    named: Float[Array, "j n+m+p"] | None
+    """The rows that pick out of (x, u, y) what `goal` or `references` names."""
     horizon: int = eqx.field(static=True)
 
     @precise
@@ -98,10 +110,12 @@ class Task(eqx.Module):
         self.vary = _ranges(plant, vary or {})
         self.tolerance = None if tolerance is None else _tolerance(plant, tolerance)
         ranges = _reference_ranges(plant, references)
+        if start is None and plant.starts is not None:
+            start = OneOf(plant.starts)
         draw = None if start is None else _start(start, len(x))
         starts = None if draw is None or not is_eager() else _sample_starts(draw)
         problem = goals.Problem(plant, self.cost, self.output_cost, starts)
-        self.goal, named = goals.find(problem, goal, ranges)
+        self.goal, self.named = goals.find(problem, goal, ranges)
         self.start = draw or _start(self.goal.x, len(x))
         self.references = None
         if ranges:
@@ -109,7 +123,7 @@ class Task(eqx.Module):
             ends = [ranges.get(name, (v, v)) for name, v in zip(plant.outputs, self.goal.y)]  # noqa: B905
             self.references = Uniform(*xp.asarray(ends).T)
         moves = (self.vary or ranges) and is_eager() and self.goal.ok
-        self.tracked = goals.tracked(problem, self.goal, named) if moves else None
+        self.tracked = goals.tracked(problem, self.goal, self.named) if moves else None
         if is_eager():
             _check_start(self, _sample_starts(self.start) if starts is None else starts)
 

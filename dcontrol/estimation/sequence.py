@@ -1,0 +1,113 @@
+"""The extended Kalman filter and the iterated smoother along a record."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from ..eager import Array
+from ..linear.dense import module, product
+from ..linear.factors import times, triangular
+from ..model.plant import Plant
+from ..model.signals import wrap
+from .belief import Belief, Innovations, corrected, difference, predicted, with_slope
+
+
+class Record(NamedTuple):
+    """For each sample: the output, the input held while it was measured, and the one after it."""
+
+    y: Array
+    held: Array
+    acting: Array
+    process: Array
+    """The deviation of the noise on each state over this sample."""
+    fresh: Array
+    """Where an experiment begins, so that the belief is the prior again."""
+
+
+class Row(NamedTuple):
+    """One sample of a filter: the beliefs before and after its output, and its linearisation."""
+
+    before: Array
+    after: Belief
+    expected: Array
+    innovations: Innovations
+    A: Array
+    C: Array
+    next: Array
+
+
+def plant_inputs(plant: Plant, u: Array) -> tuple[Array, Array]:
+    """For inputs as they were sent: those held at each measurement, and those that then act."""
+    xp, delay = module(u), plant.signals.delay_steps
+    low, high = (end[None].astype(u.dtype) for end in plant.input_limits)
+    queue = xp.clip(xp.concatenate([xp.repeat(u[:1], delay + 1, 0), u]), low, high)
+    return queue[: len(u)], queue[1 : len(u) + 1]
+
+
+def run_filter(
+    plant: Plant, record: Record, prior: Belief, sensor: Array, about: Any = None, slopes: Any = None
+) -> Row:
+    """Filter, linearising at the estimates, or at the states `about`.
+
+    `slopes`, if given, is applied to each Jacobian.
+    """
+    signals, slopes = plant.signals, slopes or (lambda J: J)
+
+    def linearised(function: Any, mean: Array, at: Any) -> tuple[Array, Array]:
+        value, J = with_slope(function, mean if at is None else at)
+        if at is not None:
+            value += times(J, wrap(mean - at, signals.state_angles))
+        return value, slopes(J)
+
+    def step(belief: Belief, row: tuple[Record, Any]) -> tuple[Belief, Row]:
+        now, at = row
+        belief = jax.tree.map(lambda a, b: jnp.where(now.fresh, a, b), prior, belief)
+        expected, C = linearised(lambda x: plant.measure(x, now.held), belief.mean, at)
+        error = difference(now.y, expected, signals.output_angles)
+        after, innovations = corrected(belief, error, C, sensor, jnp.isfinite(now.y))
+        mean, A = linearised(lambda x: plant.advance(x, now.acting), after.mean, at)
+        row_ = Row(belief.mean, after, expected, innovations, A, C, mean)
+        return predicted(after, mean, A, jnp.diag(now.process)), row_
+
+    return lax.scan(step, prior, (record, about))[1]
+
+
+def _backward(rows: Row, process: Array) -> Belief:
+    """Rauch, Tung and Striebel's pass, on square roots."""
+    n = rows.A.shape[1]
+
+    def step(later: Belief, row: tuple[Row, Array]) -> tuple[Belief, Belief]:
+        (now, noise), S = row, row[0].after.root
+        joint = triangular(jnp.block([[product(now.A, S), jnp.diag(noise)], [S, 0 * S]]))
+        ahead, shared, own = joint[:n, :n], joint[n:, :n], joint[n:, n:]
+        # A direction that is known exactly has a zero column, and gets no gain.
+        ahead += jnp.diag(jnp.diagonal(ahead) == 0).astype(S.dtype)
+        gain = jax.scipy.linalg.solve_triangular(ahead, shared.T, trans=1, lower=True).T
+        root = triangular(jnp.concatenate([own, product(gain, later.root)], 1))
+        return (Belief(now.after.mean + times(gain, later.mean - now.next), root),) * 2
+
+    last = jax.tree.map(lambda a: a[-1], rows.after)
+    early = lax.scan(step, last, jax.tree.map(lambda a: a[:-1], (rows, process)), reverse=True)[1]
+    return jax.tree.map(lambda a, b: jnp.concatenate([a, b[None]]), early, last)
+
+
+def run_smoother(
+    plant: Plant, record: Record, prior: Belief, sensor: Array, iterations: int, damping: float
+) -> tuple[Belief, Row]:
+    """Smooth one experiment, and linearise again at the result: Gauss-Newton on the posterior."""
+    rows = run_filter(plant, record, prior, sensor)
+    angles = np.asarray(plant.signals.state_angles)[None]
+
+    def again(state: tuple[Any, ...], _: None) -> tuple[tuple[Any, ...], None]:
+        about, *before = state
+        rows = run_filter(plant, record, prior, sensor, about)
+        smoothed = _backward(rows, record.process)
+        new = (about + (1 - damping) * wrap(smoothed.mean - about, angles), smoothed, rows)
+        sound = jnp.isfinite(smoothed.mean).all()
+        return jax.tree.map(lambda a, b: jnp.where(sound, a, b), new, (about, *before)), None
+
+    first = (rows.after.mean, rows.after, rows)
+    return lax.scan(again, first, length=iterations)[0][1:]

@@ -1,0 +1,1 @@
+"""Plants from logs, by the prediction-error method."""

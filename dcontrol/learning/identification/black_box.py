@@ -1,0 +1,190 @@
+"""Linear, piecewise linear and neural models: their first guesses, and the choice among them."""
+
+import dataclasses
+
+import jax
+import numpy as np
+
+from ...errors import InputError
+from ...estimation.belief import Belief
+from ...model.build import discrete
+from ...model.log import Log, held_inputs
+from ...model.signals import wrap
+from . import stages
+from .data import Data, fitted_rows
+from .fit import Fit, Prior
+from .likelihood import Noise
+from .network import LearnedOutput, LearnedStep, Weights
+from .stages import Judged
+from .subspace import Linear, Subspace
+
+import os
+E=lambda k,d: type(d)(os.environ.get(k,d))
+_OUTPUT_WIDTH = 6
+
+
+class BlackBox:
+    """The search for a model of some pieces of logs."""
+
+    def __init__(self, pieces: list[Log], angles: np.ndarray, seed: int) -> None:
+        self._first, self._angles = pieces[0], angles
+        self._rng = np.random.default_rng(seed)
+        u, y = (np.concatenate([getattr(piece, name) for piece in pieces]) for name in "uy")
+        self._u = np.nanmean(u, 0), np.nanstd(u, 0)
+        self._y = np.where(angles, 0, np.nanmean(y, 0)), np.where(angles, 1, np.nanstd(y, 0))
+        self._y_size = np.nanstd(np.where(angles, wrap(y, angles), y), 0)
+        every = -(-len(y) // 20_000)
+        self._scaled = [self._gapless(piece[: fitted_rows(piece)]) for piece in pieces[::every]]
+        m, p = u.shape[1], y.shape[1]
+        nothing = Linear(np.zeros((1, m + 2)), np.zeros((p, 2)), np.ones(1), np.ones(p))
+        self.data = Data.of(pieces, self._guess("linear", nothing, 0).plant)
+        self._few = self.data.sample(4)
+
+    def _gapless(self, piece: Log) -> tuple[np.ndarray, np.ndarray]:
+        """Scaled inputs and outputs, with missing outputs interpolated. It is only for a guess."""
+        rows, y = np.arange(len(piece)), (piece.y - self._y[0]) / self._y[1]
+        for column, angle in zip(y.T, self._angles, strict=True):
+            seen = np.isfinite(column)
+            values = np.unwrap(column[seen]) if angle else column[seen]
+            column[:] = np.interp(rows, rows[seen], values) if seen.any() else 0
+        known = np.where(np.isnan(piece.u).all(0), self._u[0], piece.u)
+        return (held_inputs(known) - self._u[0]) / self._u[1], y
+
+    def linear(self, states: int | None) -> Judged:
+        """The best linear model; with `states` None, the smallest that predicts as well as any."""
+        if self._angles.any():
+            raise InputError("A linear model has no `angles`. Unwrap them, or fit a neural model.")
+        most = states or min(4 + 2 * len(self._angles), 12)
+        subspace, best, tried = Subspace(self._scaled, most), None, 0
+        for order in [states] if states else range(1, most + 1):
+            # Idle states pad each order to the largest, so that all share one compiled program.
+            guess = self._guess("linear", _padded(subspace.model(order), most), 0, order)
+            found = stages.far_sighted(stages.likeliest(guess, self._few, 30), self._few, 15)
+            if best is None or found.score < best[0].score - 0.05 * (order - best[1]) ** 0.5:
+                best, tried = (found, order), 0
+            elif (tried := tried + 1) == 2:
+                break
+        assert best is not None
+        (found, order), weights = best, best[0].fit.plant.params
+        kept, levels = np.r_[:order, most : weights.linear.shape[1]], np.exp(found.fit.noise.levels)
+        dynamics = weights.linear[:order, kept] + np.eye(order, len(kept))
+        readout = weights.readout[:, np.r_[:order, most]]
+        small = Linear(dynamics, readout, levels[:order], levels[most:] / self._y[1])
+        fit = dataclasses.replace(self._guess("linear", small, 0), learned=found.fit.learned[np.r_[:order, most : len(levels)]])
+        x = found.fit.errors(self._few).x[stages.visited(fit, self._few), :order]
+        return Judged(found.score, fit.with_states(x))
+
+    def nonlinear(self, kind: str, states: int | None, width: int) -> Judged:
+        p, guesses = len(self._angles), []
+        if self._angles.any():
+            states = states or p + max(1, len(self._without_rates()))
+            if states < p:
+                raise InputError(f"With `angles`, `states` must be at least the {p} outputs.")
+        else:
+            states = states or max(len(self.linear(None).fit.plant.states), 2, min(p, 6))
+            start = Subspace(self._scaled, states).model(states)
+            guesses += [self._guess(kind, start, width) for _ in range(E("NA", 1))]
+        if states >= p:
+            guesses += [self._guess(kind, self._chains(states), width, measured=True) for _ in range(E("NB", 1))]
+        found = []
+        for g in guesses:
+            a = stages.likeliest(g, self._few, E("IT", 80), E("PAT", 10))
+            b = stages.far_sighted(a, self._few, E("IT2", 30))
+            found.append(b)
+            if E("V", 0): print(a.score, b.score, np.exp(b.fit.noise.levels), np.unique(b.fit.prior.precision).round(2), flush=True)
+        return min(found, key=lambda judged: judged.score)
+
+    def _changes(self) -> tuple[np.ndarray, np.ndarray]:
+        """Each output's mean change in a sample around each row, and the output there."""
+        pairs = [((y[3:] - y[:-3]) / 3, (y[1:-2] + y[2:-1]) / 2) for _, y in self._scaled]
+        change, middle = map(np.concatenate, zip(*pairs, strict=True))
+        return change, middle
+
+    def _without_rates(self) -> list[int]:
+        """The outputs that neither are the rate of another nor have their own rate measured."""
+        change, middle = self._changes()
+        p = len(self._angles)
+        paired = np.abs(np.nan_to_num(np.corrcoef(change.T, middle.T)[:p, p:])) > 0.7
+        paired &= ~np.eye(p, dtype=bool) & ~self._angles[None]
+        return [i for i in range(p) if not (paired[i].any() or paired[:, i].any())]
+
+    def _chains(self, states: int) -> Linear:
+        """The first states are the outputs, and each further one is the rate of an earlier one."""
+        p, m = len(self._angles), len(self._u[0])
+        pace = np.r_[self._changes()[0].std(0) + 1e-4, np.zeros(states - p)]
+        alone = self._without_rates()
+        sources = [*alone, *(i for i in range(p) if i not in alone), *range(p, states)]
+        dynamics = np.eye(states, states + m + 1)
+        for rate, source in enumerate(sources[: states - p], p):
+            dynamics[source, rate], dynamics[rate, rate] = pace[source], 0.9
+            pace[rate] = min(0.5, 2 * pace[source])
+        return Linear(dynamics, np.eye(p, states + 1), pace / 2, pace[:p] / 4)
+
+    def _guess(
+        self, kind: str, start: Linear, width: int, active: int | None = None, measured: bool = False
+    ) -> Fit:
+        """`start` with a silent network. If `measured`, the first states stay the outputs."""
+        (p, _), n, rng = start.readout.shape, len(start.dynamics), self._rng
+        angles = np.pad(self._angles, (0, n - p)) if measured else np.zeros(n, bool)
+        change = start.dynamics - np.eye(*start.dynamics.shape)
+        change = np.insert(change, [n] * angles.sum(), 0, axis=1)
+        seen, inputs = n + angles.sum() + 1, change.shape[1]
+        second = 0 if measured or not width else _OUTPUT_WIDTH
+        pace = np.hypot(np.linalg.norm(change, axis=1), start.process)[:, None]
+
+        def layer(rows: int, columns: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+            scale = np.r_[np.full(columns - 1, E("W1", 1.0) * (columns - 1) ** -0.5), 1] * np.ones((rows, 1))
+            return rng.normal(size=scale.shape) * scale, scale, np.r_[: columns - 1, -1000]
+
+        hidden, output_hidden = layer(width, inputs), layer(second, seen)
+        top, output_top = pace * np.ones(width) / (width or 1) ** 0.5, np.full((p, second), 0.1)
+        weights = Weights(
+            change, hidden[0], 0.01 * top * rng.normal(size=top.shape),
+            start.readout, output_hidden[0], 0.01 * output_top * rng.normal(size=output_top.shape),
+        )  # fmt: skip
+        live = np.arange(n) < (active or n)
+        scale = Weights(
+            pace * np.outer(live, np.r_[live, np.ones(inputs - n)]), hidden[1], top,
+            np.outer(np.ones(p), np.r_[live, 1]) * (not measured), output_hidden[1], output_top,
+        )  # fmt: skip
+        groups = Weights(
+            np.array(-1), hidden[2], inputs + np.arange(n)[:, None],
+            np.array(-1), inputs + n + np.minimum(output_hidden[2], 0), np.array(inputs + n + 1),
+        )  # fmt: skip
+        free = tuple(bool(np.any(leaf)) for leaf in jax.tree.leaves(scale))
+
+        def flat(tree: Weights) -> np.ndarray:
+            rows = zip(jax.tree.leaves(tree), jax.tree.leaves(scale), free, strict=True)
+            return np.concatenate([np.broadcast_to(a, s.shape).ravel() for a, s, f in rows if f])
+
+        centre = flat(Weights(change, *np.zeros((2, 1)), start.readout, *np.zeros((2, 1))))
+        weak = np.array(E("WEAK", 0.1) if width else 1e-2)
+        precision = flat(Weights(weak, *np.ones((2, 1)), weak, *np.ones((2, 1))))
+        prior = Prior(free, centre, flat(scale), precision, np.maximum(flat(groups), -1))
+        plant = discrete(
+            LearnedStep(kind, angles, *self._u),
+            dt=self._first.dt,
+            states=(names := _state_names(n, self._first)),
+            inputs=self._first.inputs,
+            outputs=self._first.outputs,
+            output=LearnedOutput(kind, angles, *self._y),
+            params=weights,
+            angles=[name for name, angle in zip(names, angles, strict=True) if angle],
+        )
+        levels = np.log(np.r_[start.process, start.sensor * self._y[1]])
+        noise = Noise(levels, Belief(np.zeros(n), np.diag(1.0 + angles)))
+        return Fit(plant, noise, np.r_[np.ones(n), self._y_size], prior, np.ones(n + p, bool))
+
+
+def _padded(model: Linear, states: int) -> Linear:
+    n = len(model.dynamics)
+    dynamics, readout = (np.insert(M, [n] * (states - n), 0, axis=1) for M in model[:2])
+    process = np.pad(model.process, (0, states - n), constant_values=1)
+    return Linear(np.pad(dynamics, ((0, states - n), (0, 0))), readout, process, model.sensor)
+
+
+def _state_names(count: int, log: Log) -> tuple[str, ...]:
+    prefix = "x"
+    while {f"{prefix}{i}" for i in range(count)} & {*log.inputs, *log.outputs}:
+        prefix += "_"
+    return tuple(f"{prefix}{i}" for i in range(count))

@@ -1,0 +1,119 @@
+"""Learn a plant from logs."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from ... import checks
+from ...eager import is_eager
+from ...errors import InputError, SolveError
+from ...model import signals
+from ...model.log import Log, as_logs, check_same_signals
+from ...model.plant import Plant
+from . import stages
+from .black_box import BlackBox
+from .data import Data, pieces
+from .fit import Fit, descend, misses
+from .grey_box import grey_box, standard_errors
+from .model import Model
+
+_KINDS = ("linear", "piecewise", "neural")
+_MOST_WEIGHTS = 4000
+
+
+def identify(
+    logs: Log | Sequence[Log],
+    *,
+    states: int | None = None,
+    model: str | Plant = "neural",
+    angles: Sequence[str] = (),
+    input_limits: Any = None,
+    seed: int = 0,
+    width: int = 24,
+    fit: Sequence[str] | None = None,
+    x0: Any = None,
+) -> Model:
+    """Fit a state-space model, and its noise levels, by the extended Kalman filter's likelihood.
+
+    Args:
+        states: the model's order. By default it is chosen on held-out data.
+        model: "linear", "piecewise", "neural", or a plant whose `params` are to be fitted,
+            starting from the values that it has.
+        angles: the outputs that wrap, in radians.
+        input_limits: those of the resulting plant.
+        width: the hidden units of a neural or piecewise model.
+        fit: for a plant, the names of the parameters to fit. By default all.
+        x0: for a plant, a guess of the state at which the logs begin.
+    """
+    if not is_eager():
+        raise InputError("`identify` cannot run under jit, vmap or grad.")
+    logs = as_logs(logs)
+    first, found = logs[0], pieces(logs)
+    states = None if states is None else checks.count(states, "states")
+    with jax.enable_x64(True):
+        if isinstance(model, Plant):
+            check_same_signals(first, model.dt, model.inputs, model.outputs, "The log", "`model`")
+            if states not in (None, len(model.states)) or len(angles) or input_limits is not None:
+                raise InputError("A plant has its own `states`, `angles` and `input_limits`.")
+            data = Data.of(found, model)
+            return _finished(grey_box(model, data, fit, x0).fit, data, "grey box")
+        if model not in _KINDS:
+            raise InputError(f"`model` must be one of {_KINDS} or a plant, not {model!r}.")
+        if fit is not None or x0 is not None:
+            raise InputError("`fit` and `x0` go with a plant as the `model`.")
+        angles = [angles] if isinstance(angles, str) else list(angles)
+        angles = [first.outputs[a] if a in range(len(first.outputs)) else a for a in angles]
+        checks.known(angles, first.outputs, "angles")
+        limits = signals.limits(input_limits, len(first.inputs), "input_limits")
+        width = checks.count(width, "width") * (model != "linear")
+        _check_size(states or min(len(first.outputs) + 2, 12), first, width)
+        search = BlackBox(found, np.isin(first.outputs, angles), checks.count(seed, "seed", least=0))
+        best = search.linear(states) if model == "linear" else search.nonlinear(model, states, width)
+        own = dataclasses.replace(best.fit.plant.signals, low=limits[0], high=limits[1])
+        plant = dataclasses.replace(best.fit.plant, signals=own)
+        return _finished(best.fit, search.data, model, plant)
+
+
+def _check_size(states: int, log: Log, width: int) -> None:
+    m, p = len(log.inputs), len(log.outputs)
+    weights = (states + m + 1) * (states + width) + states * (width + p)
+    if weights > _MOST_WEIGHTS or p > 64:
+        raise InputError(
+            f"This model has {p} outputs and about {weights} weights; the limits are 64 and "
+            f"{_MOST_WEIGHTS}. Use fewer `states`, outputs or `width`, or dc.fit_latent."
+        )
+
+
+def _finished(fit: Fit, data: Data, kind: str, like: Plant | None = None) -> Model:
+    """Judge on the held-out rows, then fit those too."""
+    few, n = data.sample(4), len(fit.plant.states)
+    error, y = misses(fit, data), np.concatenate([chunk.y for chunk in data.chunks])
+    seen = ~np.isnan(error)
+    with np.errstate(all="ignore"):
+        rmse = np.sqrt(np.sum(np.where(seen, error, 0) ** 2, 0) / seen.sum(0))
+    shown = slice(len(data.chunks[0].y))
+    held_out = np.stack([y[shown], y[shown] + error[shown]])
+
+    fit = descend(fit, few, 30)
+    if len(data.chunks) > len(few.chunks):
+        fit = descend(fit, data, 6)
+    errors = standard_errors(fit, data) if like is None else None
+    fit = stages.with_its_noise(fit, few)
+    acting, held = (np.concatenate([getattr(c, k) for c in few.chunks]) for k in ("acting", "held"))
+    examples = np.hstack([fit.errors(few).x, held, acting])[stages.visited(fit, few)]
+    examples = examples[np.isfinite(examples).all(1)]
+    if not len(examples):
+        raise SolveError("The fit diverged. Try fewer `states`, or another `seed`.")
+    plant, levels = like or fit.plant, np.exp(fit.noise.levels)
+    examples[:, :n] = signals.wrap(examples[:, :n], plant.signals.state_angles)
+    plant = dataclasses.replace(
+        plant,
+        params=fit.plant.params,
+        signals=dataclasses.replace(plant.signals, process_noise=levels[:n], sensor_noise=levels[n:]),
+        starts=examples[np.linspace(0, len(examples) - 1, 256).astype(int), :n],
+    )
+    samples = int(np.isfinite(y).any(1).sum())
+    return Model(plant, rmse, fit.sizes[n:], held_out, errors, examples[:5000], kind, samples)

@@ -1,0 +1,65 @@
+"""The functions of a learned plant: a linear part, and a network with one hidden layer."""
+
+from dataclasses import dataclass
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ...eager import Array
+from ...io.archive import stored
+from ...model.signals import Constants
+
+_ACTIVATIONS = {"neural": jnp.tanh, "piecewise": jax.nn.relu, "linear": jnp.tanh}
+
+
+@stored
+class Weights(eqx.Module):
+    """With s the features of the state and v = (s, scaled u, 1), for the activation g:
+
+    x' = x + linear @ v + top @ g(hidden @ v)
+    scaled y = readout @ (x, 1) + output_top @ g(output_hidden @ (s, 1))
+    """
+
+    linear: Array
+    hidden: Array
+    top: Array
+    readout: Array
+    output_hidden: Array
+    output_top: Array
+
+
+@dataclass(frozen=True, eq=False)
+class _Map(Constants):
+    kind: str
+    angles: np.ndarray
+    """Which states are angles. Each has a sine and a cosine as its features."""
+    mean: np.ndarray
+    scale: np.ndarray
+
+    def features(self, x: Array) -> Array:
+        if not self.angles.any():
+            return x
+        return jnp.concatenate([jnp.where(self.angles, jnp.sin(x), x), jnp.cos(x[self.angles])])
+
+    def network(self, top: Array, hidden: Array, v: Array) -> Array:
+        return top @ _ACTIVATIONS[self.kind](hidden @ v)
+
+
+@stored
+@dataclass(frozen=True, eq=False)
+class LearnedStep(_Map):
+    def __call__(self, x: Array, u: Array, p: Weights) -> Array:
+        u = (u - self.mean.astype(x.dtype)) / self.scale.astype(x.dtype)
+        v = jnp.concatenate([self.features(x), u, jnp.ones(1, x.dtype)])
+        return x + (p.linear @ v + self.network(p.top, p.hidden, v))
+
+
+@stored
+@dataclass(frozen=True, eq=False)
+class LearnedOutput(_Map):
+    def __call__(self, x: Array, u: Array, p: Weights) -> Array:
+        v = jnp.append(self.features(x), 1)
+        y = p.readout @ jnp.append(x, 1) + self.network(p.output_top, p.output_hidden, v)
+        return self.mean.astype(x.dtype) + self.scale.astype(x.dtype) * y

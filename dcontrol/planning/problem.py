@@ -1,0 +1,61 @@
+"""A finite-horizon optimal control problem, and a plan for it."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.core
+from jax.tree_util import Partial
+from jaxtyping import Float
+
+from ..eager import Array
+
+
+class Problem(NamedTuple):
+    """Minimise the stage costs and the terminal cost from `x0`, with `low <= u <= high`.
+
+    `step(x, u)` gives the next state and the constraints, which should not be above zero. One whose
+    multiplier would pass `most` is allowed to give way.
+    """
+
+    step: Callable[[Array, Array], tuple[Array, Array]]
+    cost: Callable[[Array, Array], Array]
+    terminal: Callable[[Array], Array]
+    x0: Float[Array, " n"]
+    low: Float[Array, " m"]
+    high: Float[Array, " m"]
+    u_scale: Float[Array, " m"]
+    curvature: Float[Array, " m"]
+    """About how the cost-to-go bends with each input."""
+    g_scale: Float[Array, " c"]
+    stiffness: Float[Array, " c"]
+    """The first weight of each constraint's penalty."""
+    most: Float[Array, " c"]
+
+    def explicit(self) -> "Problem":
+        """The same problem as a pytree of arrays: what its functions captured is among them."""
+        x, u = self.x0, self.low
+        return self._replace(
+            step=_explicit(self.step, x, u),
+            cost=_explicit(self.cost, x, u),
+            terminal=_explicit(self.terminal, x),
+        )
+
+
+def _explicit(function: Callable[..., Any], *examples: Array) -> Partial:
+    closed, shapes = jax.make_jaxpr(lambda *args: function(*args), return_shape=True)(*examples)
+    jaxpr, structure = closed.jaxpr, jax.tree.structure(shapes)
+
+    def call(captured: list[Array], *args: Array) -> Any:
+        return structure.unflatten(jax.core.eval_jaxpr(jaxpr, captured, *args))
+
+    return Partial(call, list(closed.consts))
+
+
+class Plan(NamedTuple):
+    """At stage k, apply `u[k] + gain[k] @ (state - x[k])`."""
+
+    x: Float[Array, "horizon+1 n"]
+    u: Float[Array, "horizon m"]
+    gain: Float[Array, "horizon m n"]
+    multipliers: Float[Array, "horizon c"]

@@ -1,0 +1,154 @@
+"""Plan again at each sample, starting from the last plan."""
+
+import dataclasses
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from .. import checks
+from ..eager import Array
+from ..errors import InputError
+from ..io.archive import stored
+from ..model.signals import Constants, clip, wrap
+from .ilqr import Status
+from .problem import Plan, Problem
+from .solve import solve
+
+
+class Rest(NamedTuple):
+    """Where plans should end, and a law `u + gain @ (state - x)` that holds them there."""
+
+    x: Array
+    u: Array
+    gain: Array
+
+
+class Outcome(NamedTuple):
+    """The last plan, a `Status`, and the iterations that it took; 0 before the first."""
+
+    plan: Plan | None
+    status: Array
+    iterations: Array
+
+
+@stored
+@dataclass(frozen=True, eq=False)
+class Planner(Constants):
+    """`slowest` and `fastest` bound the change of each input in one sample."""
+
+    horizon: int
+    iterations: int
+    tolerance: float
+    slowest: np.ndarray
+    fastest: np.ndarray
+    warm: bool = True
+
+    @staticmethod
+    def of(
+        horizon: Any, iterations: Any, tolerance: Any, rate_limits: Any, inputs: int, dt: float
+    ) -> "Planner":
+        """From users' arguments. `rate_limits` is per second: a size, or a tuple (low, high)."""
+        rates = np.inf if rate_limits is None else rate_limits
+        ends = list(rates) if isinstance(rates, tuple | list) and len(rates) == 2 else []
+        if not (ends and np.all(checks.real(ends[0], "rate_limits", finite=False) <= 0)):
+            size = checks.for_each(rates, inputs, "rate_limits", finite=False)
+            ends = [-size, size]
+        low, high = (checks.for_each(end, inputs, "rate_limits", finite=False) for end in ends)
+        if not np.all((low <= 0) & (high >= 0) & (low < high)):
+            raise InputError(
+                "`rate_limits` must be a positive size, or (low, high) with zero between them, "
+                f"in input units per second; not {rate_limits!r}."
+            )
+        counts = checks.count(horizon, "horizon"), checks.count(iterations, "iterations")
+        return Planner(*counts, checks.number(tolerance, "tolerance"), low * dt, high * dt)
+
+    @property
+    def rated(self) -> np.ndarray:
+        """The inputs that have a rate limit."""
+        return np.flatnonzero(np.isfinite(self.slowest) | np.isfinite(self.fastest))
+
+    def converged(self) -> "Planner":
+        """The law that this one tends to with a large budget. It needs no memory."""
+        return dataclasses.replace(self, iterations=200, tolerance=1e-11, warm=False)
+
+    def blank(self, states: int, inputs: int, constraints: int, dtype: Any) -> Outcome:
+        """Before the first plan, for a problem of these sizes without its rate limits."""
+        n, N = states + len(self.rated), self.horizon
+        shapes = ((N + 1, n), (N, inputs), (N, inputs, n), (N, constraints + 2 * len(self.rated)))
+        plan = Plan(*(jnp.zeros(shape, dtype) for shape in shapes))
+        return Outcome(plan if self.warm else None, jnp.int32(0), jnp.int32(0))
+
+    def replan(
+        self, problem: Problem, before: Outcome, rest: Rest, last: Array, angles: np.ndarray
+    ) -> tuple[Outcome, Array]:
+        """The new outcome, and its first input. `last` is the input before, for the rate limits.
+
+        If the solve fails, the input is the one that the last plan had for this sample.
+        """
+        n, m, dtype = len(problem.x0), len(problem.low), problem.x0.dtype
+        old = before.plan
+        if old is None:
+            old = dataclasses.replace(self, warm=True).blank(n, m, len(problem.most), dtype).plan
+        assert old is not None
+        if len(rated := self.rated):
+            problem, angles = self._with_rates(problem, last), np.pad(angles, (0, len(rated)))
+            gain = jnp.pad(rest.gain, ((0, 0), (0, len(rated))))
+            rest = Rest(jnp.concatenate([rest.x, rest.u[rated]]), rest.u, gain)
+        cold = (before.iterations == 0) | (before.plan is None)
+        guess = _shifted(old, problem.x0, rest, cold, angles)
+        found = solve(problem, guess, rest.u, cold & self.warm, self.iterations, self.tolerance)
+        failed = found.status == Status.FAILED.value
+        plan = jax.tree.map(lambda a, b: jnp.where(failed, a, b), guess, found.plan)
+        u = jnp.where(jnp.isfinite(plan.u[0]), plan.u[0], jnp.nan_to_num(rest.u))[: len(last)]
+        if len(rated):
+            u = last + clip(u - last, self.slowest, self.fastest)
+        return Outcome(plan if self.warm else None, found.status, found.iterations), u
+
+    def _with_rates(self, problem: Problem, last: Array) -> Problem:
+        """The problem whose state also holds the last input."""
+        n, rated, dtype = len(problem.x0), self.rated, last.dtype
+        ends = np.concatenate([self.fastest[rated], -self.slowest[rated]])
+        bounded = np.isfinite(ends)
+
+        def step(x: Array, u: Array) -> tuple[Array, Array]:
+            (after, g), change = problem.step(x[:n], u), u[rated] - x[n:]
+            past = jnp.concatenate([change, -change]) - np.where(bounded, ends, 0).astype(dtype)
+            past = jnp.where(bounded, past, -1)
+            return jnp.concatenate([after, u[rated]]), jnp.concatenate([g, past])
+
+        def twice(own: Array, added: Array) -> Array:
+            return jnp.concatenate([own, added[rated], added[rated]])
+
+        return problem._replace(
+            step=step,
+            cost=lambda x, u: problem.cost(x[:n], u),
+            terminal=lambda x: problem.terminal(x[:n]),
+            x0=jnp.concatenate([problem.x0, last[rated]]),
+            g_scale=twice(problem.g_scale, problem.u_scale),
+            stiffness=twice(problem.stiffness, 30 * problem.curvature),
+            most=twice(problem.most, jnp.full_like(problem.curvature, jnp.inf)),
+        )
+
+
+def _shifted(old: Plan, x0: Array, rest: Rest, cold: Array, angles: np.ndarray) -> Plan:
+    """The old plan one sample on, then the resting law; only that law, if `cold`."""
+
+    def turned(x: Array, towards: Array) -> Array:
+        """What to add to x, in whole turns, for its angles to lie near those of `towards`."""
+        return (towards - x) - wrap(towards - x, angles)
+
+    x = old.x[1:] + turned(old.x[1], x0)[None]
+    end = rest.x + turned(rest.x, jnp.where(cold, x0, x[-1]))
+
+    def joined(early: Array, late: Array, repeats: int = 1) -> Array:
+        return jnp.where(cold, late[None], jnp.concatenate([early, *[late[None]] * repeats]))
+
+    return Plan(
+        joined(x[:-1], end, 2),
+        joined(old.u[1:], rest.u),
+        joined(old.gain[1:], rest.gain),
+        joined(old.multipliers[1:], jnp.zeros_like(old.multipliers[0])),
+    )

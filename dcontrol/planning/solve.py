@@ -1,0 +1,126 @@
+"""Solve a problem from one or several guesses, with the derivative of its optimum."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from ..eager import Array
+from ..linear.dense import product
+from ..linear.factors import times
+from .ilqr import Solution, Status, improve, second_order
+from .problem import Plan, Problem
+from .sweep import Stages, free_inverse, sweep
+
+_COLD_BUDGET = 5
+_WAVES = np.array([(0.02, 1.0), (0.6, 1.0), (-0.6, 1.0), (0.6, 2.0), (-0.6, 2.0)])
+"""The open-loop guesses: the size of a sine wave about the resting input, and its periods."""
+
+
+def solve(
+    problem: Problem, guess: Plan, resting: Array, cold: Array, budget: int, tolerance: float
+) -> Solution:
+    """The plan that `guess` leads to within `budget` iterations.
+
+    If it is `cold` and not nearly right, or if it fails, other guesses are tried too. A derivative
+    is that of the optimum, whatever the guess and the budget.
+    """
+    return _solve(problem.explicit(), lax.stop_gradient((guess, resting, cold)), budget, tolerance)
+
+
+def _search(problem: Problem, hints: Any, budget: int, tolerance: float) -> Solution:
+    (guess, resting, cold), dtype = hints, problem.x0.dtype
+    steps = len(guess.u)
+    phase = 2 * np.pi * (np.arange(steps) + 0.5) / steps
+    waves = jnp.asarray(_WAVES[:, :1] * np.sin(_WAVES[:, 1:] * phase), dtype)
+
+    def attempt(state: tuple[Array, Solution]) -> tuple[Array, Solution]:
+        count, best = state
+        blank = jax.tree.map(jnp.zeros_like, guess)
+        other = blank._replace(u=resting[None] + waves[count - 1][:, None] * problem.u_scale[None])
+        start = jax.tree.map(lambda a, b: jnp.where(count == 0, a, b), guess, other)
+        new = improve(problem, start, jnp.where(cold, _COLD_BUDGET * budget, budget), tolerance)
+        better = (count == 0) | (new.cost < best.cost - 1e-3 * jnp.abs(new.cost))
+        kept = jax.tree.map(lambda a, b: jnp.where(better, a, b), new, best)
+        return count + 1, kept._replace(iterations=best.iterations + new.iterations)
+
+    def goes_on(state: tuple[Array, Solution]) -> Array:
+        count, best = state
+        wanted = (best.status == Status.FAILED.value) | (cold & (best.iterations > 4))
+        return (count <= len(waves)) & wanted
+
+    zero, failed = jnp.int32(0), jnp.int32(Status.FAILED.value)
+    none = Solution(guess, jnp.array(jnp.inf, dtype), failed, zero, problem.stiffness)
+    return lax.while_loop(goes_on, attempt, (zero, none))[1]
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(2, 3))
+def _solve(problem: Problem, hints: Any, budget: int, tolerance: float) -> Solution:
+    search = functools.partial(_search, budget=budget, tolerance=tolerance)
+    if jax.default_backend() != "cpu":
+        return search(problem, hints)
+    # One at a time, each problem stays in cache and stops when it has converged.
+    return jax.custom_batching.sequential_vmap(lambda *args: search(*args))(problem, hints)
+
+
+@_solve.defjvp
+def _jvp(budget: int, tolerance: float, primals: Any, tangents: Any) -> tuple[Solution, Solution]:
+    problem, change = primals[0], tangents[0]
+    solution = _solve(*primals, budget, tolerance)
+    plan, n = solution.plan, len(problem.x0)
+    z = jnp.concatenate([plan.x[:-1], plan.u], 1)
+
+    def outcome(problem: Problem, z: Array) -> tuple[Array, Array]:
+        return problem.step(z[:n], z[n:])
+
+    def lagrangian(problem: Problem, z: Array, costate: Array, pushes: Array) -> Array:
+        after, g = outcome(problem, z)
+        return problem.cost(z[:n], z[n:]) + jnp.sum(costate * after) + jnp.sum(pushes * g)
+
+    # A limit that holds is an equality, which a stiff spring stands for. One that gave way is soft.
+    g = jax.vmap(functools.partial(outcome, problem))(z)[1]
+    gave, soft = plan.multipliers >= problem.most[None], lax.stop_gradient(solution.stiffness)[None]
+    pushes = plan.multipliers + jnp.where(gave, soft * g, 0)
+    hard = lax.stop_gradient(problem.stiffness)[None] * float(jnp.finfo(z.dtype).eps) ** -0.35
+    springs = jnp.where(gave, soft, jnp.where(pushes > 0, hard, 0))
+
+    def earlier(costate: Array, row: tuple[Array, ...]) -> tuple[Array, Array]:
+        slope = jax.grad(lagrangian, 1)(problem, row[0], costate, row[1])
+        # The free inputs' slope is zero. Feeding it back keeps an unstable plant's errors small.
+        return slope[:n] + times(row[2].T, slope[n:]), costate
+
+    V, v = second_order(problem.terminal, plan.x[-1])
+    costates = lax.scan(earlier, v, (z, pushes, plan.gain), reverse=True)[1]
+
+    def stage(z: Array, costate: Array, pushes: Array, springs: Array) -> tuple[Stages, Any]:
+        def terms(problem: Problem, z: Array) -> tuple[Array, ...]:
+            return jax.grad(lagrangian, 1)(problem, z, costate, pushes), *outcome(problem, z)
+
+        H, F, G = jax.jacfwd(terms, 1)(problem, z)
+        slope, drift, moved = jax.jvp(lambda problem: terms(problem, z), (problem,), (change,))[1]
+        if len(G):
+            H, slope = H + product(G.T, springs[:, None] * G), slope + times(G.T, springs * moved)
+        return Stages(F, H, slope, drift), (G, moved)
+
+    def choose(H: Array, slope: Array, free: Array) -> tuple[Array, Array]:
+        inverse = free_inverse(H, free)
+        return -times(inverse, slope), inverse
+
+    stages, (G, moved) = jax.vmap(stage)(z, costates, pushes, springs)
+    tilt = jax.jvp(lambda end: jax.grad(end)(plan.x[-1]), (problem.terminal,), (change.terminal,))
+    free = (problem.low[None] < plan.u) & (plan.u < problem.high[None])
+    k, K, _ = sweep(stages, V, tilt[1], choose, free)
+
+    def later(dx: Array, row: tuple[Array, ...]) -> tuple[Array, Array]:
+        dz = jnp.concatenate([dx, row[0] + times(row[1], dx)])
+        return times(row[2], dz) + row[3], dz
+
+    last, dz = lax.scan(later, change.x0, (k, K, stages.F, stages.drift))
+    dg = moved + jnp.sum(G * dz[:, None], 2)
+    dx = jnp.concatenate([dz[:, :n], last[None]])
+    still = jax.tree.map(jax.custom_derivatives.zero_from_primal, solution)
+    moving = Plan(dx, dz[:, n:], still.plan.gain, jnp.where(gave, 0, springs) * dg)
+    return solution, still._replace(plan=moving)
