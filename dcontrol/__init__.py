@@ -14,7 +14,7 @@ __all__ = [  # noqa: F405, RUF022
     "Plant", "continuous", "discrete", "trim", "linearize", "local_jacobians", "Task", "uniform",
     # Policies and simulation
     "Policy", "LatentLQR", "encoders", "MLP", "PID", "WithDerivative",
-    "MPC", "InferenceControl", "Status",
+    "MPC", "LatentMPC", "InferenceControl", "DirectControl", "Status", "plan_on_grid",
     "simulate", "compile", "evaluate", "train",
     # Working from data
     "Log",

@@ -33,11 +33,14 @@ from .model.plant import Plant
 from .model.policy import Policy
 from .model.task import Task, uniform
 from .model.trim import trim
+from .planning.grid import plan_on_grid
 from .planning.ilqr import Status
 from .policies import encoders
 from .policies.derivative import WithDerivative
+from .policies.direct import DirectControl
 from .policies.inference import InferenceControl
 from .policies.latent_lqr import LatentLQR
+from .policies.latent_mpc import LatentMPC
 from .policies.lqg import lqg
 from .policies.lqr import lqr
 from .policies.mlp import MLP

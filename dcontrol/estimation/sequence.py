@@ -25,6 +25,8 @@ class Record(NamedTuple):
     """The deviation of the noise on each state over this sample."""
     fresh: Array
     """Where an experiment begins, so that the belief is the prior again."""
+    doubt: Array | None = None
+    """A factor on the belief's spread. Below 1, the filter trusts the model more than it should."""
 
 
 class Row(NamedTuple):
@@ -70,6 +72,7 @@ def run_filter(
         after, innovations = corrected(belief, error, C, sensor, jnp.isfinite(now.y))
         mean, A = linearised(lambda x: plant.advance(x, now.acting), after.mean, at)
         row_ = Row(belief.mean, after, expected, innovations, A, C, mean)
+        A = A if now.doubt is None else A * now.doubt
         return predicted(after, mean, A, jnp.diag(now.process)), row_
 
     return lax.scan(step, prior, (record, about))[1]

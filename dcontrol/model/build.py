@@ -105,7 +105,7 @@ def _build(
         output = UserFunction(output, "output", examples, outputs and (len(outputs),))
         outputs = outputs or sig.names(output.shape[0], "outputs", "y")
     elif outputs is not None and set(outputs) <= set(states) and outputs != states:
-        output = UserFunction(_Select(tuple(map(states.index, outputs))), "outputs", examples, None)
+        output = UserFunction(Selection(tuple(map(states.index, outputs))), "outputs", examples, None)
     elif outputs is not None and len(outputs) != len(states):
         raise InputError("`outputs` must name states, unless an `output` function is given.")
     outputs = outputs or states
@@ -134,7 +134,9 @@ def _build(
 
 
 @dataclasses.dataclass(frozen=True)
-class _Select:
+class Selection:
+    """The output that is some of the states."""
+
     indices: tuple[int, ...]
 
     def __call__(self, x: Array, u: Array, p: Any) -> Array:

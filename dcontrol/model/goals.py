@@ -14,6 +14,7 @@ from ..errors import InputError
 from . import trim
 from .curvature import curvature
 from .function import UserFunction
+from .nearest import nearest_equilibrium
 from .plant import Plant
 from .signals import wrap
 
@@ -44,14 +45,28 @@ def find(
     named, argument = None, "goal"
     if references:
         named = np.eye(n + m + len(plant.outputs))[n + m :][_followed(problem, references)]
+    learned = plant.data is not None and is_eager()
+
+    def search(rows: np.ndarray, targets: Any) -> trim.Equilibrium:
+        if learned and (near := nearest_equilibrium(plant, rows, targets)).ok:
+            return near
+        return trim.search(plant, guess, None, rows, targets)
+
     if goal is None and named is not None:
         middle = [sum(references.get(name, (0, 0))) / 2 for name in plant.outputs]
-        targets = named[:, n + m :] @ checks.real(middle, "references")
-        found, argument = trim.search(plant, guess, None, named, targets), "references"
+        found = search(named, named[:, n + m :] @ checks.real(middle, "references"))
+        argument = "references"
     elif isinstance(goal, Mapping):
         rows, targets = trim.selection(plant, goal, "goal")
-        found = trim.search(plant, guess, None, rows, targets)
+        found = search(rows, targets)
         named = rows if named is None or len(named) < min(len(rows), m) else named
+    elif goal is None and learned:
+        # Its states mean nothing to the user. So: outputs of zero, or else the middle of its data.
+        rows = np.eye(n + m + len(plant.outputs))[n + m :]
+        found = nearest_equilibrium(plant, rows, np.zeros(len(rows)))
+        if trim.why_not_held(plant, found):
+            found = nearest_equilibrium(plant, rows[:0], np.zeros(0))
+        return (_or_zero(plant, found) if trim.why_not_held(plant, found) else found), named
     else:
         state = np.zeros(n) if goal is None else checks.vector(goal, n, "goal")
         found = _at_state(problem, state)

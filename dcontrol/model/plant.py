@@ -29,8 +29,8 @@ class Plant(eqx.Module):
     signals: sig.Signals = eqx.field(static=True)
     integrator: Integrator | None = eqx.field(static=True)
     """None for a plant in discrete time."""
-    starts: Float[Array, "k n"] | None = None
-    """For a plant that was learned, some of the states that its data passed through."""
+    data: Float[Array, "k n+m"] | None = None
+    """For a plant that was fitted to logs, some of the (x, u) that those passed through."""
 
     def __hash__(self) -> int:
         """By identity, since arrays have no hash. This lets `jax.jit` take a bound `step`."""
@@ -55,6 +55,11 @@ class Plant(eqx.Module):
     @property
     def outputs(self) -> tuple[str, ...]:
         return self.signals.outputs
+
+    @property
+    def starts(self) -> Float[Array, "k n"] | None:
+        """The states in `data`."""
+        return None if self.data is None else self.data[:, : len(self.states)]
 
     @property
     def input_limits(self) -> tuple[np.ndarray, np.ndarray]:

@@ -14,7 +14,7 @@ from jax import lax
 from ..eager import Array, cast, is_concrete
 from ..io.archive import stored
 from ..linear.dense import product
-from ..linear.riccati import dare
+from ..linear.riccati import RiccatiSolution, dare
 from ..model.policy import Derived
 from .local_design import LocalDesign
 
@@ -44,16 +44,16 @@ class LatentModel(Derived):
         times = np.matmul if xp is np else product
         return times(self.F.T, self.F) + xp.diag(self.root_extra**2), times(self.G.T, self.G)
 
+    def solution(self) -> RiccatiSolution:
+        """For known numbers it is found in float64, and only once."""
+        if not is_concrete(self):
+            return dare(self.A, self.B, *self.weights())
+        parts = (self.A, self.B, self.F, self.G, self.root_extra)
+        return _known_solution(*((a.shape, np.asarray(a, float).tobytes()) for a in parts))
+
     def solved(self) -> "LatentModel":
-        """The model with its gain. For known numbers it is found in float64, and only once."""
-        if self.gain is not None:
-            return self
-        if is_concrete(self):
-            parts = (self.A, self.B, self.F, self.G, self.root_extra)
-            gain = _known_gain(*((a.shape, np.asarray(a, float).tobytes()) for a in parts))
-        else:
-            gain = dare(self.A, self.B, *self.weights()).K
-        return dataclasses.replace(self, gain=gain)
+        """The model with its gain."""
+        return self if self.gain is not None else dataclasses.replace(self, gain=self.solution().K)
 
     def stage_cost(self, z: Array, u: Array) -> Array:
         return (
@@ -75,10 +75,10 @@ class LatentModel(Derived):
 
 
 @functools.lru_cache(maxsize=64)
-def _known_gain(*parts: tuple[tuple[int, ...], bytes]) -> np.ndarray:
+def _known_solution(*parts: tuple[tuple[int, ...], bytes]) -> RiccatiSolution:
     A, B, F, G, root_extra = (np.frombuffer(data).reshape(shape) for shape, data in parts)
     with jax.core.eval_context():
-        return np.asarray(dare(A, B, F.T @ F + np.diag(root_extra**2), G.T @ G).K)
+        return dare(A, B, F.T @ F + np.diag(root_extra**2), G.T @ G)
 
 
 def _root(M: np.ndarray) -> np.ndarray:

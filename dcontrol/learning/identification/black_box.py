@@ -157,7 +157,7 @@ class BlackBox:
             rows = zip(jax.tree.leaves(tree), jax.tree.leaves(scale), free, strict=True)
             return np.concatenate([np.broadcast_to(a, s.shape).ravel() for a, s, f in rows if f])
 
-        centre = flat(Weights(change, *np.zeros((2, 1)), start.readout, *np.zeros((2, 1))))
+        centre = flat(dataclasses.replace(weights, top=0 * top, output_top=0 * output_top))
         weak = np.array(E("WEAK", 0.1) if width else 1e-2)
         precision = flat(Weights(weak, *np.ones((2, 1)), weak, *np.ones((2, 1))))
         prior = Prior(free, centre, flat(scale), precision, np.maximum(flat(groups), -1))

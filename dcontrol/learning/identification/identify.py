@@ -113,7 +113,7 @@ def _finished(fit: Fit, data: Data, kind: str, like: Plant | None = None) -> Mod
         plant,
         params=fit.plant.params,
         signals=dataclasses.replace(plant.signals, process_noise=levels[:n], sensor_noise=levels[n:]),
-        starts=examples[np.linspace(0, len(examples) - 1, 256).astype(int), :n],
+        data=examples[np.linspace(0, len(examples) - 1, 256).astype(int), : -len(plant.inputs)],
     )
     samples = int(np.isfinite(y).any(1).sum())
     return Model(plant, rmse, fit.sizes[n:], held_out, errors, examples[:5000], kind, samples)

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from ...eager import Array, jit
@@ -20,6 +21,8 @@ class Noise(NamedTuple):
 
     levels: Array
     prior: Belief
+    doubt: Array = np.ones(())
+    """Below 1 the filter stops correcting even an unstable model, once it has found the state."""
 
 
 def _rows(plant: Plant, noise: Noise, chunk: Chunk) -> Row:
@@ -27,7 +30,8 @@ def _rows(plant: Plant, noise: Noise, chunk: Chunk) -> Row:
     # While the belief is still wide its linearisation is poor, and more noise allows for that.
     width = jnp.sqrt(jnp.sum(noise.prior.root**2, 1))
     process = jnp.hypot(levels[None, :n], 0.03 * width[None] * 0.2 ** chunk.age[:, None])
-    record = Record(chunk.y, chunk.held, chunk.acting, process, chunk.age == 0)
+    doubt = jnp.where(chunk.age < 30, 1, noise.doubt)
+    record = Record(chunk.y, chunk.held, chunk.acting, process, chunk.age == 0, doubt)
     return run_filter(plant, record, noise.prior, levels[n:], slopes=lax.stop_gradient)
 
 

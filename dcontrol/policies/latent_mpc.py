@@ -1,0 +1,136 @@
+"""Convex model-predictive control on a latent LQR's model."""
+
+from collections.abc import Callable
+from typing import Any
+
+import equinox as eqx
+import jax.numpy as jnp
+import numpy as np
+
+from ..eager import Array, cast, jit, precise
+from ..errors import InputError
+from ..io.archive import stored
+from ..linear.dense import product
+from ..linear.factors import times
+from ..model.function import UserFunction
+from ..model.policy import Goal, Iterative, Scales, changed, filled
+from ..planning.problem import Problem
+from ..planning.receding import Planner, Rest
+from .latent_lqr import LatentLQR
+from .predictive import PlanningState, signal
+
+
+@stored
+class LatentMPC(Iterative):
+    """Encode as the latent LQR does, then plan on its model within the limits.
+
+    The terminal cost is the Riccati one, so where no limit is active it acts as the LQR.
+
+    Args:
+        cost: `cost(z, u)`, convex, in place of `z'Qz + u'Ru`. As for `B` and `R`, u is the
+            deviation from the input that holds the goal.
+        rate_limits, iterations, tolerance: as for `MPC`.
+    """
+
+    lqr: LatentLQR
+    cost: UserFunction | None
+    planner: Planner = eqx.field(static=True)
+
+    def __init__(
+        self,
+        latent_lqr: LatentLQR,
+        *,
+        horizon: int,
+        cost: Callable[..., Any] | None = None,
+        rate_limits: Any = None,
+        iterations: int = 100,
+        tolerance: float = 1e-7,
+    ) -> None:
+        if not isinstance(latent_lqr, LatentLQR):
+            raise InputError(f"`latent_lqr` must be a dc.LatentLQR, not {type(latent_lqr).__name__}.")
+        if latent_lqr.dt != latent_lqr.model_dt:
+            raise InputError("`latent_lqr` was retimed, so its model is for another `dt`.")
+        z, u = (np.zeros(size) for size in latent_lqr.model.B.shape)
+        self.lqr = latent_lqr
+        self.cost = None if cost is None else UserFunction(cost, "cost", (z, u), ())
+        self.planner = Planner.of(horizon, iterations, tolerance, rate_limits, len(u), latent_lqr.dt)
+
+    @property
+    def dt(self) -> float:
+        return self.lqr.dt
+
+    @property
+    def goal(self) -> Goal:
+        return self.lqr.goal
+
+    @property
+    def limits(self) -> tuple[np.ndarray, np.ndarray]:
+        return self.lqr.limits
+
+    @property
+    def angles(self) -> np.ndarray:
+        return self.lqr.angles
+
+    def converged(self) -> "LatentMPC":
+        return changed(self, planner=self.planner.converged())
+
+    def latent(self, state: PlanningState) -> Array:
+        """The z behind the last action."""
+        return self.lqr.latent(state.seen)
+
+    def step_sizes(self, scales: Scales) -> "LatentMPC":
+        """The cost and the encoder are trained. The model is not: nothing would keep it true."""
+        model = changed(filled(self.lqr.model, 0.0), F=np.full(self.lqr.model.F.shape, 0.3))
+        lqr = changed(filled(self.lqr, 0.1), model=model)
+        return changed(filled(self, 1.0), lqr=lqr)
+
+    @precise
+    def init(self, y: Any) -> PlanningState:
+        y, (n, m) = jnp.asarray(signal(y, self.lqr.frame.outputs, "y")), self.lqr.model.B.shape
+        u = self.lqr.frame.limit(jnp.asarray(self.goal.u.astype(y.dtype)))
+        return PlanningState(self.lqr.init(y), self.planner.blank(n, m, 0, y.dtype), u)
+
+    @precise
+    def step(
+        self, state: PlanningState, y: Any, reference: Any = None, applied: Any = None
+    ) -> tuple[PlanningState, Array]:
+        frame, model = self.lqr.frame, self.lqr.model
+        given = signal(reference, frame.outputs, "reference"), signal(applied, frame.inputs, "applied")
+        return _step(self, model.solution(), state, signal(y, frame.outputs, "y"), *given)
+
+    def __repr__(self) -> str:
+        return f"LatentMPC({self.lqr}, horizon={self.planner.horizon})"
+
+
+@jit
+def _step(
+    policy: LatentMPC, solution: Any, state: PlanningState, y: Array, reference: Any, applied: Any
+) -> tuple[PlanningState, Array]:
+    policy, solution, state, applied = cast((policy, solution, state, applied), y.dtype)
+    lqr, model, frame = policy.lqr, policy.lqr.model, policy.lqr.frame
+    (Q, R), scale = model.weights(), frame.u_scale.astype(y.dtype)
+    last = state.u if applied is None else applied
+    solved = changed(lqr, model=changed(model, gain=solution.K))
+    seen, _ = solved.step(state.seen, y, reference, last)
+    holding = frame.wanted_input(frame.see(y, reference).holding)
+
+    def cost(z: Array, u: Array) -> Array:
+        if policy.cost is not None:
+            return policy.cost(z, u - holding, dtype=y.dtype) / lqr.cost_scale
+        away = (u - holding) / scale
+        return jnp.sum(z * times(Q, z)) + jnp.sum(away * times(R, away))
+
+    none = jnp.zeros(0, y.dtype)
+    problem = Problem(
+        lambda z, u: (times(model.A, z) + times(model.B, (u - holding) / scale), none),
+        cost,
+        lambda z: jnp.sum(z * times(solution.P, z)),
+        lqr.latent(seen),
+        *(jnp.asarray(end.astype(y.dtype)) for end in lqr.limits),
+        jnp.asarray(scale),
+        2 * jnp.diagonal(R + product(model.B.T, solution.P, model.B)) / scale**2,
+        *(none, none, none),
+    )
+    rest = Rest(jnp.zeros_like(problem.x0), holding, -solution.K * scale[:, None])
+    outcome, u = policy.planner.replan(problem, state.outcome, rest, last, np.zeros(len(Q), bool))
+    return PlanningState(seen, outcome, frame.limit(u)), frame.limit(u)
