@@ -16,7 +16,7 @@ __all__ = [  # noqa: F405, RUF022
     "Policy", "LatentLQR", "encoders", "MLP", "PID", "WithDerivative",
     "simulate", "compile", "evaluate", "train",
     # Working from data
-    "Log",
+    "Log", "read_log",
     # Linear design
     "StateSpace", "tf", "dare", "care", "dlyap", "lyap", "lqr", "kalman", "lqg",
     # Analysis

@@ -16,6 +16,7 @@ from .errors import (
 )
 from .export.files import export_c
 from .io.archive import load, save
+from .io.log_files import read_log
 from .io.python_control import from_control, to_control
 from .learning.train import train
 from .linear.kalman import kalman
