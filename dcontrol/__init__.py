@@ -17,8 +17,7 @@ __all__ = [  # noqa: F405, RUF022
     "MPC", "LatentMPC", "InferenceControl", "DirectControl", "Status", "plan_on_grid",
     "simulate", "compile", "evaluate", "train",
     # Working from data
-    "Log",
-    "identify", "Model", "filter_states", "smooth_states",
+    "Log", "read_log", "identify", "Model", "filter_states", "smooth_states",
     # Linear design
     "StateSpace", "tf", "dare", "care", "dlyap", "lyap", "lqr", "kalman", "lqg",
     # Analysis

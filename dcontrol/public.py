@@ -17,6 +17,7 @@ from .errors import (
 from .estimation.states import filter_states, smooth_states
 from .export.files import export_c
 from .io.archive import load, save
+from .io.log_files import read_log
 from .io.python_control import from_control, to_control
 from .learning.identification.identify import identify
 from .learning.identification.model import Model
