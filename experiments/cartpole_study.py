@@ -21,6 +21,10 @@ from experiments.benchmarks.timing import header, row
 from plants import cartpole
 
 SAMPLES, RUNS, STEPS, HORIZON, WALL = 2500, 100, 60, 40, 3.0
+TRACK = {"position": (-2.5, 2.5)}
+FIRST_SEED = 10
+"""The cost's weights and the library's defaults were chosen on lower seeds."""
+
 SETTINGS = [(noise, seen) for seen in (4, 2) for noise in (0.001, 0.1)]
 
 
@@ -55,11 +59,12 @@ def as_log(plant: dc.Plant, u: np.ndarray, y: np.ndarray) -> dc.Log:
 
 
 def random_forces(plant: dc.Plant, seed: int) -> dc.Log:
-    """Random pushes, which throw the pole over the top, and a spring that keeps off the walls."""
+    """Random pushes, a spring that keeps off the walls, and spells of pumping the pole over."""
     rng = np.random.default_rng(seed)
-    pushes = np.repeat(rng.uniform(-12, 12, SAMPLES), rng.integers(1, 7, SAMPLES))
+    pushes = np.repeat(rng.uniform(-10, 10, SAMPLES), rng.integers(1, 7, SAMPLES))
     x, rows = hanging(1, seed)[0], []
-    for push in pushes[:SAMPLES]:
+    for push, pump in zip(pushes, np.repeat(rng.uniform(-2, 8, SAMPLES // 50), 50), strict=False):
+        push -= pump * np.sign(x[3] * np.cos(x[1])) * (abs(x[3]) < 9)
         u = np.clip([push - 5 * x[0] - 2.5 * x[2]], -10, 10)
         rows.append((u, plant.observe(x) + rng.normal(0, plant.signals.sensor_noise)))
         x = plant.step(x, u) + rng.normal(0, plant.signals.process_noise)
@@ -81,7 +86,7 @@ def fitted(logs: Any, states: int, seed: int) -> dc.Model:
 
 
 def output_cost(y: Any, u: Any, reference: Any) -> Any:
-    return 2 * (1 - jnp.cos(y[1])) + 0.5 * y[0] ** 2 + 0.005 * u[0] ** 2
+    return 2 * (1 - jnp.cos(y[1])) + 0.1 * y[0] ** 2 + 0.02 * u[0] ** 2
 
 
 def task_on(learned: dc.Plant) -> dc.Task:
@@ -100,7 +105,7 @@ def on_raw_outputs(plant: dc.Plant, log: dc.Log, seed: int) -> int:
     trusting = dataclasses.replace(raw.signals, sensor_noise=1e-4 * raw.signals.sensor_noise)
     try:
         task = task_on(dataclasses.replace(raw, signals=trusting))
-        return successes(plant, dc.MPC(task, horizon=HORIZON, offset_free=False), seed)
+        return successes(plant, dc.MPC(task, horizon=HORIZON, limits=TRACK, offset_free=False), seed)
     except dc.InputError:  # This model cannot rest upright, so there is no controller.
         return 0
 
@@ -111,7 +116,7 @@ def one_data_set(plant: dc.Plant, seed: int) -> list[float]:
     task = task_on(fitted(log, 4, seed).plant)
     seconds = time.perf_counter() - start
     policies = (
-        dc.MPC(task, horizon=HORIZON),
+        dc.MPC(task, horizon=HORIZON, limits=TRACK),
         dc.InferenceControl(task, horizon=HORIZON),
         dc.DirectControl(fitted(demonstrations(plant, seed), 4, seed), seed=seed),
     )
@@ -122,7 +127,7 @@ def draw(path: str) -> None:
     """One swing-up from noisy positions alone, with the plans that were made on the way."""
     plant, rng = true_plant(0.1, 2), np.random.default_rng(0)
     learned = fitted(random_forces(plant, 0), 4, 0).plant
-    mpc, x = dc.MPC(task_on(learned), horizon=HORIZON), hanging(1, 0)[0]
+    mpc, x = dc.MPC(task_on(learned), horizon=HORIZON, limits=TRACK), hanging(1, 0)[0]
     figure = Figure(figsize=(7, 5.5), layout="constrained")
     axes, state, rows = figure.subplots(3, 1, sharex=True), None, []
     for k in range(STEPS):
@@ -150,7 +155,8 @@ def draw(path: str) -> None:
 def main(data_sets: int = 3, figure: str | None = None) -> None:
     header("Measured", "Noise", "MPC", "Inference", "Direct", "MPC on raw outputs", "Fit (s)")
     for noise, seen in SETTINGS:
-        found = np.array([one_data_set(true_plant(noise, seen), s) for s in range(data_sets)])
+        plant = true_plant(noise, seen)
+        found = np.array([one_data_set(plant, FIRST_SEED + i) for i in range(data_sets)])
         cells = [f"{np.median(c):.0f} ({c.min():.0f} to {c.max():.0f})" for c in found.T]
         row("all states" if seen == 4 else "no rates", noise, *cells)
     if figure:

@@ -137,6 +137,45 @@ def check(
     raise typer.Exit(1 if short else 0)
 
 
+def _columns(text: str) -> list[str | int]:
+    return [int(name) if name.strip().isdecimal() else name for name in text.split(",")]
+
+
+@app.command()
+def fit(
+    logs: Annotated[list[Path], typer.Argument(help="Log files of one plant.")],
+    inputs: Annotated[str, typer.Option(help="Columns, by name or by number from 0: A,B.")],
+    outputs: Annotated[str, typer.Option(help="Columns, likewise.")],
+    time: Annotated[str | None, typer.Option(help="The column of time stamps.")] = None,
+    dt: Annotated[float | None, typer.Option(help="Seconds between samples.")] = None,
+    model: Annotated[
+        str, typer.Option(help="linear, piecewise, neural, or a plant as FILE.py:NAME.")
+    ] = "neural",
+    states: Annotated[int | None, typer.Option(help="Default: chosen on held-out data.")] = None,
+    angles: Annotated[str | None, typer.Option(help="The outputs that wrap.")] = None,
+    seed: int = 0,
+    out: Annotated[Path | None, typer.Option("--out", "-o", help="Save the model here.")] = None,
+    plot: Annotated[Path | None, typer.Option(help="Save the held-out free run here.")] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+) -> None:
+    """Identify a model from logs, and print its free-run error on held-out data."""
+    with _command():
+        for path in filter(None, (out, plot)):
+            if not path.parent.is_dir() or path.resolve() in map(Path.resolve, logs):
+                raise InputError(f"Cannot write {path}: it is a log, or its folder does not exist.")
+        columns: Any = {"inputs": _columns(inputs), "outputs": _columns(outputs)}
+        columns["time"] = None if time is None else _columns(time)[0]
+        read = [dc.read_log(path, dt=dt, **columns) for path in logs]
+        kind = sources.load_plant(model) if ":" in model else model
+        wrapping = [] if angles is None else [name.strip() for name in angles.split(",")]
+        found = dc.identify(read, model=kind, states=states, angles=wrapping, seed=seed)
+        typer.echo(json.dumps(found.to_dict(), indent=1) if as_json else found)
+        if out is not None:
+            dc.save(found, out)
+        if plot is not None:
+            found.plot(plot)
+
+
 @app.command()
 def export(
     run: Annotated[Path, typer.Argument(help="A run folder, or a saved policy.")],

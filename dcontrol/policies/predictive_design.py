@@ -155,7 +155,7 @@ def _estimator(task: Task, model: _Scaled, starts: Array, offset_free: bool) -> 
     plant, n = task.plant, len(task.plant.states)
     A, B, C, x = model.A[:n, :n], _acting(plant, model), model.C[:, :n], model.x[:n]
     own, sensor = (a.astype(x.dtype) for a in (plant.signals.process_noise, plant.signals.sensor_noise))
-    eye, level = jnp.eye(n, dtype=x.dtype), 1e-4 if own.any() else 0.03
+    eye, level = jnp.eye(n, dtype=x.dtype), 1e-4 if own.any() and plant.data is None else 0.03
     pace = root(jnp.sum((A - eye) ** 2, 1) + jnp.sum(B**2, 1)) + 1 / task.horizon
     process = jnp.concatenate([jnp.diag(root((own / x) ** 2 + (level * pace / 10) ** 2)), level * B], 1)
     sensor = jnp.where(sensor > 0, sensor / model.y, 0.003)
@@ -173,9 +173,11 @@ def _estimator(task: Task, model: _Scaled, starts: Array, offset_free: bool) -> 
         ranks = [1, 0.1, 0.01] if plant.output is None else [1, 0.01, 0.1]
         priority = np.repeat(ranks, [B.shape[1], n, len(C)]).astype(x.dtype)
         offsets, surprise = offsets_to_estimate(A, B, C, steady.K.T, priority)
-        # The random walk for which the estimate follows a step within a tenth of an episode.
+        # A random walk that lets the estimate follow a step within a tenth of an episode. Under
+        # noisy sensors it is held to 3% of a signal's size in an episode, and follows more slowly.
         drift = solve(surprise, jnp.linalg.cholesky(product(C, steady.P, C.T) + V))
         drift *= min(0.3, 20 / task.horizon)
+        drift /= jnp.maximum(1, root(task.horizon * jnp.sum(drift**2, 1)) / 0.03)[:, None]
         process, first = (jax.scipy.linalg.block_diag(M, drift) for M in (process, first))
         x, mean = jnp.pad(x, (0, len(C)), constant_values=1), jnp.pad(mean, (0, len(C)))
     exact = plant.output is None and not (offset_free or plant.signals.sensor_noise.any())

@@ -10,7 +10,9 @@ from ...estimation.belief import Belief
 from ...model.build import discrete
 from ...model.log import Log, held_inputs
 from ...model.signals import wrap
+from ...simulation import cores
 from . import stages
+from .committee import agreed
 from .data import Data, fitted_rows
 from .fit import Fit, Prior
 from .likelihood import Noise
@@ -18,8 +20,6 @@ from .network import LearnedOutput, LearnedStep, Weights
 from .stages import Judged
 from .subspace import Linear, Subspace
 
-import os
-E=lambda k,d: type(d)(os.environ.get(k,d))
 _OUTPUT_WIDTH = 6
 
 
@@ -38,7 +38,7 @@ class BlackBox:
         m, p = u.shape[1], y.shape[1]
         nothing = Linear(np.zeros((1, m + 2)), np.zeros((p, 2)), np.ones(1), np.ones(p))
         self.data = Data.of(pieces, self._guess("linear", nothing, 0).plant)
-        self._few = self.data.sample(4)
+        self._few = self.data.sample()
 
     def _gapless(self, piece: Log) -> tuple[np.ndarray, np.ndarray]:
         """Scaled inputs and outputs, with missing outputs interpolated. It is only for a guess."""
@@ -59,7 +59,7 @@ class BlackBox:
         for order in [states] if states else range(1, most + 1):
             # Idle states pad each order to the largest, so that all share one compiled program.
             guess = self._guess("linear", _padded(subspace.model(order), most), 0, order)
-            found = stages.far_sighted(stages.likeliest(guess, self._few, 30), self._few, 15)
+            found = stages.judged(guess, self._few, 30)
             if best is None or found.score < best[0].score - 0.05 * (order - best[1]) ** 0.5:
                 best, tried = (found, order), 0
             elif (tried := tried + 1) == 2:
@@ -71,28 +71,32 @@ class BlackBox:
         readout = weights.readout[:, np.r_[:order, most]]
         small = Linear(dynamics, readout, levels[:order], levels[most:] / self._y[1])
         fit = dataclasses.replace(self._guess("linear", small, 0), learned=found.fit.learned[np.r_[:order, most : len(levels)]])
-        x = found.fit.errors(self._few).x[stages.visited(fit, self._few), :order]
-        return Judged(found.score, fit.with_states(x))
+        x = found.fit.errors(self._few).x[stages.visited(self._few), :order]
+        fit = fit.with_states(x)
+        return Judged(found.score, dataclasses.replace(fit, noise=fit.noise._replace(doubt=found.fit.noise.doubt)))
 
-    def nonlinear(self, kind: str, states: int | None, width: int) -> Judged:
-        p, guesses = len(self._angles), []
+    def nonlinear(self, kind: str, states: int | None, width: int) -> tuple[Fit, Fit]:
+        """The best model without the held-out rows, and the final one."""
+        p, starts = len(self._angles), []
         if self._angles.any():
-            states = states or p + max(1, len(self._without_rates()))
+            states = states or p + len(self._without_rates())
             if states < p:
                 raise InputError(f"With `angles`, `states` must be at least the {p} outputs.")
         else:
             states = states or max(len(self.linear(None).fit.plant.states), 2, min(p, 6))
-            start = Subspace(self._scaled, states).model(states)
-            guesses += [self._guess(kind, start, width) for _ in range(E("NA", 1))]
+            starts += [(Subspace(self._scaled, states).model(states), False)] * 2
         if states >= p:
-            guesses += [self._guess(kind, self._chains(states), width, measured=True) for _ in range(E("NB", 1))]
-        found = []
-        for g in guesses:
-            a = stages.likeliest(g, self._few, E("IT", 80), E("PAT", 10))
-            b = stages.far_sighted(a, self._few, E("IT2", 30))
-            found.append(b)
-            if E("V", 0): print(a.score, b.score, np.exp(b.fit.noise.levels), np.unique(b.fit.prior.precision).round(2), flush=True)
-        return min(found, key=lambda judged: judged.score)
+            starts.insert(1, (self._chains(states), True))
+
+        def guess(number: int) -> Fit:
+            start, measured = starts[number % len(starts)]
+            return self._guess(kind, start, width, measured=measured)
+
+        found = cores.each(lambda fit: stages.judged(fit, self._few, 70), [guess(0), guess(1)])
+        fits = [judged.fit for judged in sorted(found, key=lambda judged: judged.score)]
+        finals = cores.each(lambda fit: stages.on_all_data(fit, self._few), fits)
+        final = agreed(finals, guess, self.data, self._rng)
+        return fits[0], final if len(self._few.chunks) == len(self.data.chunks) else stages.on_all_data(final, self.data)
 
     def _changes(self) -> tuple[np.ndarray, np.ndarray]:
         """Each output's mean change in a sample around each row, and the output there."""
@@ -133,7 +137,7 @@ class BlackBox:
         pace = np.hypot(np.linalg.norm(change, axis=1), start.process)[:, None]
 
         def layer(rows: int, columns: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-            scale = np.r_[np.full(columns - 1, E("W1", 1.0) * (columns - 1) ** -0.5), 1] * np.ones((rows, 1))
+            scale = np.r_[np.full(columns - 1, (columns - 1) ** -0.5), 1] * np.ones((rows, 1))
             return rng.normal(size=scale.shape) * scale, scale, np.r_[: columns - 1, -1000]
 
         hidden, output_hidden = layer(width, inputs), layer(second, seen)
@@ -158,7 +162,7 @@ class BlackBox:
             return np.concatenate([np.broadcast_to(a, s.shape).ravel() for a, s, f in rows if f])
 
         centre = flat(dataclasses.replace(weights, top=0 * top, output_top=0 * output_top))
-        weak = np.array(E("WEAK", 0.1) if width else 1e-2)
+        weak = np.array(0.1 if width else 1e-2)
         precision = flat(Weights(weak, *np.ones((2, 1)), weak, *np.ones((2, 1))))
         prior = Prior(free, centre, flat(scale), precision, np.maximum(flat(groups), -1))
         plant = discrete(

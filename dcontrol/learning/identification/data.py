@@ -78,20 +78,29 @@ class Data:
 
         return Data([padded(chunk) for chunk in joined])
 
-    def sample(self, count: int) -> "Data":
+    def joined(self, name: str) -> np.ndarray:
+        """One field of all chunks, end to end."""
+        return np.concatenate([getattr(chunk, name) for chunk in self.chunks])
+
+    def sample(self, count: int = 4) -> "Data":
         """At most so many chunks, spread evenly."""
         picks = np.unique(np.linspace(0, len(self.chunks) - 1, count).round().astype(int))
         return Data([self.chunks[i] for i in picks])
 
     def hiding(self, hidden: Any) -> "Data":
-        """Without the outputs of the rows where `hidden(left_out)` is true."""
+        """Without the outputs of the rows where `hidden(chunk)` is true."""
         return replace(
             self,
             chunks=[
-                chunk._replace(y=np.where(hidden(chunk.left_out)[:, None], np.nan, chunk.y))
+                chunk._replace(y=np.where(hidden(chunk)[:, None], np.nan, chunk.y))
                 for chunk in self.chunks
             ],
         )
 
+    def held_out(self) -> "Data":
+        """As if each experiment began shortly before its held-out end."""
+        late = self.hiding(lambda chunk: chunk.left_out < -10).chunks
+        return Data([c._replace(age=np.clip(c.left_out + 10, 0, c.age)) for c in late])
+
     def fitted(self) -> "Data":
-        return self.hiding(lambda left_out: left_out >= 0)
+        return self.hiding(lambda chunk: chunk.left_out >= 0)

@@ -1,6 +1,6 @@
 """Maximum a posteriori parameters by Levenberg-Marquardt, in turn with the noise and the prior."""
 
-import dataclasses, os
+import dataclasses
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -13,8 +13,10 @@ from ...estimation.belief import Belief
 from ...model.plant import Plant
 from ...model.signals import wrap
 from . import likelihood
-from .data import Data
+from .data import Chunk, Data
 from .likelihood import Errors, Noise
+
+_PATIENCE = 15
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,7 @@ class Fit:
     prior: Prior
     learned: np.ndarray
     """Which noise levels are being learned."""
+    steps: int = 0
 
     @property
     def values(self) -> np.ndarray:
@@ -66,6 +69,21 @@ class Fit:
         """On all chunks, end to end."""
         parts = [to_numpy(likelihood.errors(self.plant, self.noise, c)) for c in data.chunks]
         return Errors(*map(np.concatenate, zip(*parts, strict=True)))
+
+    def relative(self, y: np.ndarray, other: np.ndarray) -> np.ndarray:
+        """`y - other`, in units of the outputs' sizes."""
+        return wrap(y - other, self.plant.signals.output_angles) / self.sizes[-y.shape[1] :]
+
+    def growth(self, data: Data) -> float:
+        """The largest Lyapunov exponent along the filtered states, for each sample."""
+        first = data.sample(1)
+        slopes = self.errors(first).A[np.isfinite(first.joined("y")).any(1)]
+        change, total = np.random.default_rng(0).normal(size=slopes.shape[1]), 0.0
+        for A in slopes:
+            change = A @ change
+            total += np.log(size := np.linalg.norm(change) + 1e-300)
+            change /= size
+        return float(total / max(len(slopes), 100))
 
     def with_states(self, x: np.ndarray) -> "Fit":
         """With the first state's prior as wide as these states."""
@@ -143,8 +161,8 @@ def _by_evidence(prior: Prior, offset: np.ndarray, information: np.ndarray) -> P
     return replace(prior, precision=everywhere)
 
 
-def descend(fit: Fit, data: Data, iterations: int, patience: int = 0) -> Fit:
-    """Up to so many steps. The prior stays as it is for the first `patience` of them."""
+def descend(fit: Fit, data: Data, iterations: int) -> Fit:
+    """Up to so many steps."""
     moving, damping, quiet = fit.prior.scale > 0, None, 0
     scale = fit.prior.scale[moving]
     for count in range(iterations):
@@ -154,10 +172,14 @@ def descend(fit: Fit, data: Data, iterations: int, patience: int = 0) -> Fit:
         local, values = Quadratic.at(fit, data), fit.values
         if not (np.isfinite(local.information).all() and np.isfinite(local.value)):
             break
-        if count == patience and patience and os.environ.get("Z"):
-            fit = replace(fit, prior=replace(fit.prior, centre=np.where(fit.prior.group >= 0, 0, fit.prior.centre)))
+        # A network's weights are held near their first values until it has found some use. Drawn
+        # towards zero from the start, it would stay silent.
+        if fit.steps == _PATIENCE:
+            centre = np.where(fit.prior.group >= 0, 0, fit.prior.centre)
+            fit = replace(fit, prior=replace(fit.prior, centre=centre))
+        fit, networked = replace(fit, steps=fit.steps + 1), (fit.prior.group >= 0).any()
         offset = (values - fit.prior.centre)[moving] / scale
-        if count >= patience and count % 2 and (fit.prior.group >= 0).any():
+        if networked and fit.steps > _PATIENCE and count % 2:
             fit = replace(fit, prior=_by_evidence(fit.prior, offset, local.information))
         precision, typical = fit.prior.precision[moving], np.diag(local.information).mean() + 1e-9
         gradient, before = local.gradient + precision * offset, local.value + precision @ offset**2 / 2
@@ -181,7 +203,7 @@ def descend(fit: Fit, data: Data, iterations: int, patience: int = 0) -> Fit:
                 break
             damping *= 4
         quiet = quiet + 1 if step_gain + gained < 0.02 + 2e-5 * local.value else 0
-        if quiet >= 3:
+        if quiet >= 3 and not (networked and fit.steps <= _PATIENCE + 4):
             break
     return fit
 
@@ -189,14 +211,14 @@ def descend(fit: Fit, data: Data, iterations: int, patience: int = 0) -> Fit:
 def misses(fit: Fit, data: Data, span: float = np.inf) -> np.ndarray:
     """The errors on held-out rows, of free runs that see 10 outputs again after each `span`."""
 
-    def hidden(left_out: np.ndarray) -> np.ndarray:
-        return (left_out >= 0) & (np.maximum(left_out, 0) % (span + 10) < span)
+    def hidden(chunk: Chunk) -> np.ndarray:
+        return (chunk.left_out >= 0) & (np.maximum(chunk.left_out, 0) % (span + 10) < span)
 
-    expected = fit.errors(data.hiding(hidden)).expected
-    y, left_out = (np.concatenate([getattr(c, k) for c in data.chunks]) for k in ("y", "left_out"))
+    expected, y = fit.errors(data.hiding(hidden)).expected, data.joined("y")
     with np.errstate(all="ignore"):
         error = np.nan_to_num(wrap(expected - y, fit.plant.signals.output_angles), nan=np.inf)
-    return np.where(hidden(left_out)[:, None] & np.isfinite(y), error, np.nan)
+    asked = np.concatenate([hidden(chunk) for chunk in data.chunks])
+    return np.where(asked[:, None] & np.isfinite(y), error, np.nan)
 
 
 def score(fit: Fit, data: Data) -> float:
@@ -205,6 +227,9 @@ def score(fit: Fit, data: Data) -> float:
     Errors past an output's own size count alike, so a chaotic plant is judged by its short runs.
     """
     size, total = fit.sizes[len(fit.plant.states) :], 0.0
+    if fit.noise.doubt < 1:  # As it would be used, with a filter that corrects it.
+        levels = np.maximum(fit.noise.levels, np.log(1e-3 * fit.sizes))
+        fit = replace(fit, noise=Noise(levels, fit.noise.prior))
     for span, weight in ((5, 0.25), (25, 0.25), (np.inf, 0.5)):
         error = np.minimum(np.abs(misses(fit, data, span)) / size, 3)
         seen = ~np.isnan(error)

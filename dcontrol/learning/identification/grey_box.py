@@ -17,11 +17,13 @@ from ...model import trim
 from ...model.linearize import local_jacobians
 from ...model.plant import Plant
 from ...model.sizes import reached
+from ...simulation import cores
 from . import stages
 from .data import Data
-from .fit import Fit, Prior, Quadratic
+from .fit import Fit, Prior, Quadratic, descend, score
 from .likelihood import Noise
-from .stages import Judged
+
+_STARTS = 5
 
 
 def _free(plant: Plant, names: Sequence[str] | None) -> tuple[bool, ...]:
@@ -63,13 +65,13 @@ def _first_states(plant: Plant, data: Data, x0: Any) -> list[np.ndarray]:
     return guesses
 
 
-def grey_box(plant: Plant, data: Data, names: Sequence[str] | None, x0: Any) -> Judged:
-    free, few = _free(plant, names), data.sample(4)
+def grey_box(plant: Plant, data: Data, names: Sequence[str] | None, x0: Any, seed: int) -> Fit:
+    free, few = _free(plant, names), data.sample()
     leaves = [np.ravel(a) for a, f in zip(jax.tree.leaves(plant.params), free, strict=True) if f]
     sizes = [np.where(a != 0, np.abs(a), np.abs(a).max() or 1.0) for a in leaves]
     values, scale = np.concatenate(leaves), np.concatenate(sizes)
     prior = Prior(free, values, scale, np.full(len(values), 1e-6), np.full(len(values), -1))
-    y, u = (np.concatenate([getattr(c, name) for c in few.chunks]) for name in ("y", "acting"))
+    y, u = few.joined("y"), few.joined("acting")
     y_size, options = np.nanstd(y, 0), []
     change = np.nan_to_num(np.sqrt(np.nanmedian(np.diff(y, axis=0) ** 2, 0))) + 1e-3 * y_size
     for x in _first_states(plant, few, x0):
@@ -86,8 +88,23 @@ def grey_box(plant: Plant, data: Data, names: Sequence[str] | None, x0: Any) -> 
             "With its first parameters, `model` gives NaN or infinity on these logs. Guess them "
             "closer, pass the first state as `x0`, or guard its roots and divisions."
         )
-    first = stages.likeliest(min(usable, key=lambda option: option[0])[1], few, 15).fit
-    return stages.far_sighted(stages.likeliest(first, few, 60), few, 40)
+    guess = min(usable, key=lambda option: option[0])[1]
+    best = stages.judged(stages.likeliest(guess, few.fitted(), 15), few, 60)
+    if not stages.runs_free(best.fit, few):
+        return best.fit
+    # The likeliest parameters of a model that cannot match the plant can be far from those that
+    # run best, and have other minima between. So the free run is also fitted from the start.
+    scatter = np.exp(0.3 * np.random.default_rng(seed).normal(size=(_STARTS, len(values))))
+    starts = [guess.with_values(values * factor) for factor in (1, *scatter)]
+    guess_levels = np.log(np.r_[1e-6 * guess.sizes[: -len(y_size)], 0.3 * y_size])
+
+    def fitted(start: Fit) -> Fit:
+        start = stages.trusted(start.with_levels(guess_levels), 1, 0.8)
+        return descend(start, few.fitted(), 60)
+
+    rivals = cores.each(fitted, starts)
+    rival = min(rivals, key=lambda fit: stages.free_run_error(fit, few))
+    return rival if score(rival, few) < best.score - 0.1 else best.fit
 
 
 def standard_errors(fit: Fit, data: Data) -> Any:

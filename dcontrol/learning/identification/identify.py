@@ -16,7 +16,7 @@ from ...model.plant import Plant
 from . import stages
 from .black_box import BlackBox
 from .data import Data, pieces
-from .fit import Fit, descend, misses
+from .fit import Fit, misses
 from .grey_box import grey_box, standard_errors
 from .model import Model
 
@@ -53,13 +53,15 @@ def identify(
     logs = as_logs(logs)
     first, found = logs[0], pieces(logs)
     states = None if states is None else checks.count(states, "states")
+    seed = checks.count(seed, "seed", least=0)
     with jax.enable_x64(True):
         if isinstance(model, Plant):
             check_same_signals(first, model.dt, model.inputs, model.outputs, "The log", "`model`")
             if states not in (None, len(model.states)) or len(angles) or input_limits is not None:
                 raise InputError("A plant has its own `states`, `angles` and `input_limits`.")
             data = Data.of(found, model)
-            return _finished(grey_box(model, data, fit, x0).fit, data, "grey box")
+            best = grey_box(model, data, fit, x0, seed)
+            return _finished(best, stages.on_all_data(best, data), data, "grey box")
         if model not in _KINDS:
             raise InputError(f"`model` must be one of {_KINDS} or a plant, not {model!r}.")
         if fit is not None or x0 is not None:
@@ -70,11 +72,13 @@ def identify(
         limits = signals.limits(input_limits, len(first.inputs), "input_limits")
         width = checks.count(width, "width") * (model != "linear")
         _check_size(states or min(len(first.outputs) + 2, 12), first, width)
-        search = BlackBox(found, np.isin(first.outputs, angles), checks.count(seed, "seed", least=0))
-        best = search.linear(states) if model == "linear" else search.nonlinear(model, states, width)
-        own = dataclasses.replace(best.fit.plant.signals, low=limits[0], high=limits[1])
-        plant = dataclasses.replace(best.fit.plant, signals=own)
-        return _finished(best.fit, search.data, model, plant)
+        search = BlackBox(found, np.isin(first.outputs, angles), seed)
+        if model == "linear":
+            best = search.linear(states).fit
+            final = stages.on_all_data(best, search.data)
+        else:
+            best, final = search.nonlinear(model, states, width)
+        return _finished(best, final, search.data, model, limits)
 
 
 def _check_size(states: int, log: Log, width: int) -> None:
@@ -87,32 +91,33 @@ def _check_size(states: int, log: Log, width: int) -> None:
         )
 
 
-def _finished(fit: Fit, data: Data, kind: str, like: Plant | None = None) -> Model:
-    """Judge on the held-out rows, then fit those too."""
-    few, n = data.sample(4), len(fit.plant.states)
-    error, y = misses(fit, data), np.concatenate([chunk.y for chunk in data.chunks])
+def _finished(best: Fit, fit: Fit, data: Data, kind: str, limits: Any = None) -> Model:
+    """`best` has not seen the held-out rows, and `fit` has. A black box has `limits`."""
+    few, n = data.sample(), len(fit.plant.states)
+    error, y = misses(stages.with_its_noise(best, few.fitted()), data), data.joined("y")
     seen = ~np.isnan(error)
     with np.errstate(all="ignore"):
         rmse = np.sqrt(np.sum(np.where(seen, error, 0) ** 2, 0) / seen.sum(0))
     shown = slice(len(data.chunks[0].y))
     held_out = np.stack([y[shown], y[shown] + error[shown]])
 
-    fit = descend(fit, few, 30)
-    if len(data.chunks) > len(few.chunks):
-        fit = descend(fit, data, 6)
-    errors = standard_errors(fit, data) if like is None else None
+    errors = standard_errors(fit, data) if limits is None else None
     fit = stages.with_its_noise(fit, few)
-    acting, held = (np.concatenate([getattr(c, k) for c in few.chunks]) for k in ("acting", "held"))
-    examples = np.hstack([fit.errors(few).x, held, acting])[stages.visited(fit, few)]
+    examples = np.hstack([fit.errors(few).x, few.joined("held"), few.joined("acting")])
+    examples = examples[stages.visited(few)]
     examples = examples[np.isfinite(examples).all(1)]
     if not len(examples):
         raise SolveError("The fit diverged. Try fewer `states`, or another `seed`.")
-    plant, levels = like or fit.plant, np.exp(fit.noise.levels)
+    plant, levels = fit.plant, np.exp(fit.noise.levels)
+    if fit.prior.scale is best.prior.scale and kind in ("neural", "piecewise"):
+        # A network errs more on new data than on its own, and a filter must allow for that.
+        unseen = np.exp(stages.with_its_noise(best, few.held_out()).noise.levels)
+        levels[:n] = np.maximum(levels, unseen)[:n]
+    low, high = limits or plant.input_limits
     examples[:, :n] = signals.wrap(examples[:, :n], plant.signals.state_angles)
     plant = dataclasses.replace(
         plant,
-        params=fit.plant.params,
-        signals=dataclasses.replace(plant.signals, process_noise=levels[:n], sensor_noise=levels[n:]),
+        signals=dataclasses.replace(plant.signals, low=low, high=high, process_noise=levels[:n], sensor_noise=levels[n:]),
         data=examples[np.linspace(0, len(examples) - 1, 256).astype(int), : -len(plant.inputs)],
     )
     samples = int(np.isfinite(y).any(1).sum())

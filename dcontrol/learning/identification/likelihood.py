@@ -42,11 +42,12 @@ class Errors(NamedTuple):
     variance: Array
     expected: Array
     x: Array
+    A: Array
 
 
 def _errors(rows: Row) -> Errors:
     error, variance, _, seen = rows.innovations
-    return Errors(error, jnp.where(seen, variance, 1), rows.expected, rows.after.mean)
+    return Errors(error, jnp.where(seen, variance, 1), rows.expected, rows.after.mean, rows.A)
 
 
 @jit

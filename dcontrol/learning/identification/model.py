@@ -17,6 +17,8 @@ from ...io.archive import stored
 from ...model.log import Log, check_same_signals, held_inputs
 from ...model.plant import Plant
 
+_DIGITS: Any = {"float": "{:.5g}".format}
+
 
 @stored
 class Model(eqx.Module):
@@ -92,9 +94,9 @@ class Model(eqx.Module):
         for value, (path, error) in pairs:
             if np.any(error):
                 name = jax.tree_util.keystr(path, simple=True, separator=".")
-                with np.printoptions(precision=5):
-                    unseen = " (the logs do not determine it)" * bool(np.isinf(error).any())
-                    lines.append(f"{name} = {np.array(value)} ± {np.array(error)}{unseen}")
+                shown = (np.array2string(np.array(a), formatter=_DIGITS) for a in (value, error))
+                unseen = " (the logs do not determine it)" * bool(np.isinf(error).any())
+                lines.append(f"{name} = {' ± '.join(shown)}{unseen}")
         return "\n".join(lines)
 
 

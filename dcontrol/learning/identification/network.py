@@ -11,7 +11,7 @@ from ...eager import Array
 from ...io.archive import stored
 from ...model.signals import Constants
 
-_ACTIVATIONS = {"neural": getattr(jax.nn, __import__("os").environ.get("ACT","tanh")), "piecewise": jax.nn.relu, "linear": jnp.tanh}
+_ACTIVATIONS = {"neural": jax.nn.silu, "piecewise": jax.nn.relu, "linear": jax.nn.relu}
 
 
 @stored
