@@ -74,6 +74,13 @@ _ARRAYS = (jax.Array, np.ndarray, np.generic)
 _TUNING = {"xla_cpu_prefer_vector_width": 512}
 """XLA stops at 256 bits unless asked. It takes options only for a call at the top level."""
 
+_BRIEF: dict[str, Any] = {"xla_backend_optimization_level": 0}
+if jax.__version_info__ < (
+    0,
+    11,
+):  # The older code generator, which later versions lack, is quicker.
+    _BRIEF["xla_cpu_use_fusion_emitters"] = False
+
 
 @jax.tree_util.register_pytree_node_class
 class Flat:
@@ -104,17 +111,22 @@ class Flat:
         return flat
 
 
-def jit(function: Callable[..., T]) -> Callable[..., T]:
+def jit(function: Callable[..., T], options: dict[str, Any] = _TUNING) -> Callable[..., T]:
     """`jax.jit`, with every leaf that is no array as a static argument. It takes no keywords."""
 
     def call(flat: Any) -> T:
         return function(*flat.tree())
 
     call.__name__ = function.__name__
-    inner, outer = jax.jit(call), jax.jit(call, compiler_options=_TUNING)
+    inner, outer = jax.jit(call), jax.jit(call, compiler_options=options)
 
     @functools.wraps(function)
     def wrapped(*args: Any) -> T:
         return (outer if is_eager() else inner)(Flat(args))
 
     return wrapped
+
+
+def brief_jit(function: Callable[..., T]) -> Callable[..., T]:
+    """`jit` for a program that does little work: it compiles in a third of the time."""
+    return jit(function, _BRIEF)

@@ -75,7 +75,9 @@ def demonstrations(plant: dc.Plant, seed: int) -> list[dc.Log]:
     rng, count = np.random.default_rng(seed), SAMPLES // STEPS
     expert = dc.MPC(cartpole.task(), horizon=HORIZON)
     shoves = rng.normal(0, 1, (count, STEPS, 1))
-    shown = dc.simulate(true_plant(0, 4), expert, hanging(count, seed), steps=STEPS, disturbance=shoves)
+    shown = dc.simulate(
+        true_plant(0, 4), expert, hanging(count, seed), steps=STEPS, disturbance=shoves
+    )
     seen = shown.y[..., : len(plant.outputs)]
     seen = seen + rng.normal(0, plant.signals.sensor_noise, seen.shape)
     return [as_log(plant, u, y) for u, y in zip(shown.u, seen, strict=True)]
@@ -90,7 +92,9 @@ def output_cost(y: Any, u: Any, reference: Any) -> Any:
 
 
 def task_on(learned: dc.Plant) -> dc.Task:
-    return dc.Task(learned, output_cost=output_cost, goal={"position": 0, "angle": 0}, horizon=STEPS)
+    return dc.Task(
+        learned, output_cost=output_cost, goal={"position": 0, "angle": 0}, horizon=STEPS
+    )
 
 
 def successes(plant: dc.Plant, policy: Any, seed: int) -> int:
@@ -105,7 +109,9 @@ def on_raw_outputs(plant: dc.Plant, log: dc.Log, seed: int) -> int:
     trusting = dataclasses.replace(raw.signals, sensor_noise=1e-4 * raw.signals.sensor_noise)
     try:
         task = task_on(dataclasses.replace(raw, signals=trusting))
-        return successes(plant, dc.MPC(task, horizon=HORIZON, limits=TRACK, offset_free=False), seed)
+        return successes(
+            plant, dc.MPC(task, horizon=HORIZON, limits=TRACK, offset_free=False), seed
+        )
     except dc.InputError:  # This model cannot rest upright, so there is no controller.
         return 0
 
@@ -120,7 +126,11 @@ def one_data_set(plant: dc.Plant, seed: int) -> list[float]:
         dc.InferenceControl(task, horizon=HORIZON),
         dc.DirectControl(fitted(demonstrations(plant, seed), 4, seed), seed=seed),
     )
-    return [*(successes(plant, p, seed) for p in policies), on_raw_outputs(plant, log, seed), seconds]
+    return [
+        *(successes(plant, p, seed) for p in policies),
+        on_raw_outputs(plant, log, seed),
+        seconds,
+    ]
 
 
 def draw(path: str) -> None:
@@ -137,7 +147,9 @@ def draw(path: str) -> None:
             plan = np.column_stack([[learned.observe(z) for z in state.plan.x[:-1]], state.plan.u])
             for panel, column in zip(axes, plan.T, strict=True):
                 label = "predicted" if k == 0 else None
-                panel.plot((k + np.arange(HORIZON)) * plant.dt, column, color="0.7", lw=0.8, label=label)
+                panel.plot(
+                    (k + np.arange(HORIZON)) * plant.dt, column, color="0.7", lw=0.8, label=label
+                )
         rows.append([x[0], x[1], u[0], *y])
         x = plant.step(x, u)
     t, columns = np.arange(STEPS) * plant.dt, np.transpose(rows)

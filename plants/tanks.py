@@ -32,7 +32,9 @@ def step(x: Array, u: Array, p: dict[str, Array]) -> Array:
         down = drain(upper, "upper") * DT / SUBSTEPS
         upper += p["pump"] * (u[0] - p["dead_band"]) * DT / SUBSTEPS - down
         spilled = jnp.maximum(upper - FULL, 0)
-        lower += p["transfer"] * (down + p["caught"] * spilled) - drain(lower, "lower") * DT / SUBSTEPS
+        lower += (
+            p["transfer"] * (down + p["caught"] * spilled) - drain(lower, "lower") * DT / SUBSTEPS
+        )
         upper, lower = upper - spilled, jnp.minimum(lower, p["lower_brim"])
     return jnp.array([upper, lower])
 
@@ -62,4 +64,6 @@ def output_cost(y: Array, u: Array, reference: Array) -> Array:
 def task() -> dc.Task:
     """Bring the lower of two cascaded tanks to a set point, measuring only its level."""
     start, references = dc.uniform([3, 3], [7, 7]), {"level": (4, 7)}
-    return dc.Task(plant(), output_cost=output_cost, start=start, references=references, horizon=200)
+    return dc.Task(
+        plant(), output_cost=output_cost, start=start, references=references, horizon=200
+    )

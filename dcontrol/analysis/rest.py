@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import scipy.linalg
 
-from ..eager import Array, jit
+from ..eager import Array, brief_jit
 from ..model import roots
 from ..model.plant import Plant
 from ..model.signals import wrap
@@ -18,7 +18,7 @@ from .linearized import Linearized, Point, acting, advance, first_point, lineari
 _WARM_UP = 3
 
 
-_first_point, _linearized = jit(first_point), jit(linearized)
+_first_point, _linearized = brief_jit(first_point), brief_jit(linearized)
 
 
 def _angles(plant: Plant, size: int) -> np.ndarray:
@@ -36,7 +36,7 @@ def residual(plant: Plant, policy: Any, reference: Any, start: Point, inside: An
     return of
 
 
-@jit
+@brief_jit
 def _solve(plant: Plant, policy: Any, reference: Any, start: Point, inside: Array) -> Array:
     return roots.newton(
         residual(plant, policy, reference, start, inside), start.vector, noise=jnp.abs

@@ -25,30 +25,39 @@ def _split(source: str) -> tuple[Path, str]:
 
 def load_task(source: str) -> Any:
     """The task for `name`, `file.py` or `file.py:name`. The name may be a task or a function."""
-    if source in registered():
-        return registered()[source].load()()
+    return registered()[source].load()() if source in registered() else _from_file(source, dc.Task)
+
+
+def load_plant(source: str) -> Any:
+    """The plant for `file.py:name`."""
+    return _from_file(source, dc.Plant)
+
+
+def _from_file(source: str, kind: type) -> Any:
     file, name = _split(source)
     if file.suffix != ".py":
         known = ", ".join(registered())
         raise InputError(f"There is no task {source!r}. Give FILE.py:NAME, or one of: {known}.")
     if not file.is_file():
-        raise InputError(f"The task's file {file} does not exist.")
+        raise InputError(f"The file {file} does not exist.")
     sys.path.insert(0, str(file.resolve().parent))
     try:
         names = runpy.run_path(str(file), run_name=file.stem)
         if name not in names:
             raise InputError(f"{file} defines no {name!r}.")
         found = names[name]
-        task = found() if callable(found) else found
+        made = found() if callable(found) else found
     except dc.Error:
         raise
     except (Exception, SystemExit) as error:
         frames = [f for f in traceback.extract_tb(error.__traceback__) if f.filename == str(file)]
         line = f", line {frames[-1].lineno}," if frames else ""
         raise InputError(f"{file}{line} failed: {type(error).__name__}: {error}") from error
-    if not isinstance(task, dc.Task):
-        raise InputError(f"{file}:{name} must be or return a dc.Task, not a {type(task).__name__}.")
-    return task
+    if not isinstance(made, kind):
+        raise InputError(
+            f"{file}:{name} must be or return a dc.{kind.__name__}, not a {type(made).__name__}."
+        )
+    return made
 
 
 def short_name(source: str) -> str:

@@ -50,7 +50,12 @@ def plant_inputs(plant: Plant, u: Array) -> tuple[Array, Array]:
 
 
 def run_filter(
-    plant: Plant, record: Record, prior: Belief, sensor: Array, about: Any = None, slopes: Any = None
+    plant: Plant,
+    record: Record,
+    prior: Belief,
+    sensor: Array,
+    about: Any = None,
+    slopes: Any = None,
 ) -> Row:
     """Filter, linearising at the estimates, or at the states `about`.
 

@@ -44,11 +44,14 @@ def _prior(plant: Plant, x0: Any, covariance: Any) -> Belief:
     if x0 is not None:
         mean = checks.vector(x0, n, "x0")
     if covariance is not None:
+        covariance = covariance * np.eye(n) if np.ndim(covariance) == 0 else covariance
         covariance = jnp.asarray(matrices.weight(covariance, "covariance", n))
         known = jnp.diag(jnp.diagonal(covariance) == 0)
         root = jnp.where(known, 0, jnp.linalg.cholesky(covariance + known))
         if is_concrete(root) and not np.isfinite(root).all():
-            raise InputError("`covariance` must be positive definite, but for states that are known.")
+            raise InputError(
+                "`covariance` must be positive definite, but for states that are known."
+            )
     return Belief(mean, root)
 
 
@@ -119,7 +122,7 @@ def filter_states(
 
     Args:
         log: a `Log`, or a pair `(u, y)` of arrays, which may be traced.
-        x0, covariance: the prior of the first state. By default 0 and 100 I; for a learned plant,
+        x0, covariance: the prior of the first state. A number is a multiple of I. By default 0 and 100 I; for a learned plant,
             those of its data.
         process_noise, sensor_noise: standard deviations, in place of the plant's.
     """

@@ -77,7 +77,9 @@ def _describe(value: Any, place: str, arrays: dict[str, np.ndarray]) -> Any:
     if type(value) is list:
         return {"list": _describe(tuple(value), place, arrays)}
     if type(value) is dict and all(isinstance(key, str) for key in value):
-        return {"dict": {k: _describe(item, f"{place}[{k!r}]", arrays) for k, item in value.items()}}
+        return {
+            "dict": {k: _describe(item, f"{place}[{k!r}]", arrays) for k, item in value.items()}
+        }
     if isinstance(value, UserFunction) and _is_stored(value.function):
         return {"function": _describe(value.function, place, arrays), "shape": list(value.shape)}
     if _is_stored(value):

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..eager import Array, cast, jit, to_numpy
+from ..eager import Array, brief_jit, cast, to_numpy
 from ..model.curvature import slope
 from ..model.signals import wrap
 from ..model.task import Episode, Task
@@ -71,7 +71,7 @@ class Problem(eqx.Module):
         return jnp.all(away < np.where(self.task.plant.signals.state_angles, np.inf, 300))
 
 
-@jit
+@brief_jit
 def _targets(task: Task, episodes: Episode, goals: Any, steps: Array) -> Target:
     def one(episode: Episode, goal: Any) -> Target:
         plant, n = task.plant_for(episode), len(goal.x)
@@ -103,7 +103,7 @@ def problem_for(task: Task, design: LocalDesign, seed: int, stabilize: bool) -> 
     return Problem(task, episodes, targets, scale[:n], scale[n:], to_go, slack, bool(tilted))
 
 
-@jit
+@brief_jit
 def _next_states(task: Task, x: Array, u: Array) -> tuple[Array, Array]:
     def one(x: Array) -> tuple[Array, Array]:
         return task.plant.f(x, u), task.stage_cost(x, u, task.plant.measure(x, u), None)

@@ -105,7 +105,9 @@ def _build(
         output = UserFunction(output, "output", examples, outputs and (len(outputs),))
         outputs = outputs or sig.names(output.shape[0], "outputs", "y")
     elif outputs is not None and set(outputs) <= set(states) and outputs != states:
-        output = UserFunction(Selection(tuple(map(states.index, outputs))), "outputs", examples, None)
+        output = UserFunction(
+            Selection(tuple(map(states.index, outputs))), "outputs", examples, None
+        )
     elif outputs is not None and len(outputs) != len(states):
         raise InputError("`outputs` must name states, unless an `output` function is given.")
     outputs = outputs or states

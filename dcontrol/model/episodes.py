@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..eager import jit
+from ..eager import brief_jit
 from ..errors import InputError
 from .task import Episode, Task
 from .trim import Equilibrium, equilibrium
@@ -15,7 +15,7 @@ from .trim import Equilibrium, equilibrium
 _MOST_CORNERS = 64
 
 
-@jit
+@brief_jit
 def draw(task: Task, key: Any, count: int, dtype: Any) -> Episode:
     """`count` random episodes."""
     return jax.vmap(lambda key: task.draw(key, dtype))(jax.random.split(key, count))
@@ -26,7 +26,7 @@ def goal_moves(task: Task) -> bool:
     return bool(np.any(high > low))
 
 
-@jit
+@brief_jit
 def goals(task: Task, episodes: Episode) -> Equilibrium:
     """The goal of each episode, which its parameters and its reference move."""
     dtype, count = episodes.x0.dtype, len(episodes.x0)

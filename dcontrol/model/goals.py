@@ -9,7 +9,7 @@ import numpy as np
 import scipy.linalg
 
 from .. import checks
-from ..eager import Array, is_eager, jit
+from ..eager import Array, brief_jit, is_eager
 from ..errors import InputError
 from . import trim
 from .curvature import curvature
@@ -120,7 +120,7 @@ def _followed(problem: Problem, references: dict[str, tuple[Any, Any]]) -> np.nd
     return np.isin(np.arange(len(given)), keep)
 
 
-@jit
+@brief_jit
 def _local(problem: Problem, goal: trim.Equilibrium, steps: Array) -> tuple[Array, ...]:
     plant, n, m = problem.plant, len(goal.x), len(goal.u)
     point = jnp.concatenate([goal.x, goal.u])

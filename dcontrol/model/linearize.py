@@ -10,7 +10,7 @@ from jax.flatten_util import ravel_pytree
 from jaxtyping import Float
 
 from .. import checks
-from ..eager import Array, is_eager, jit, precise
+from ..eager import Array, brief_jit, is_eager, jit, precise
 from ..errors import InputError, SolveError
 from ..linear.statespace import StateSpace
 from . import roots, sampled
@@ -29,7 +29,7 @@ def exact_at_equilibria(plant: Plant) -> Plant:
     return plant.with_integrator(Integrator(Exponential(), 1))
 
 
-@jit
+@brief_jit
 def _sampled(plant: Plant, x: Array, u: Array) -> tuple[Array, ...]:
     state, unravel = ravel_pytree(sampled.at_rest(plant, x, u))
 
@@ -40,7 +40,7 @@ def _sampled(plant: Plant, x: Array, u: Array) -> tuple[Array, ...]:
     return *jax.jacfwd(advance, (0, 1))(state, u), C, jnp.zeros((len(C), len(u)), C.dtype)
 
 
-@jit
+@brief_jit
 def _continuous(plant: Plant, x: Array, u: Array) -> tuple[tuple[Array, ...], Array]:
     """(A, B, C, D) of dx/dt, and whether the point is an equilibrium."""
     A, B = jax.jacfwd(plant.drift, (0, 1))(x, u)

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 import scipy.optimize
 
-from ..eager import Array, jit
+from ..eager import Array, brief_jit
 from . import trim
 from .plant import Plant
 from .signals import wrap
@@ -21,7 +21,7 @@ _MISS = 0.1
 """How far from the goal, in standard deviations of the data, an equilibrium may be."""
 
 
-@jit
+@brief_jit
 def _signals(plant: Plant, points: Array) -> tuple[Array, Array]:
     def both(point: Array) -> Array:
         x, u = jnp.split(point, [len(plant.states)])
@@ -51,7 +51,11 @@ def nearest_equilibrium(plant: Plant, rows: np.ndarray, targets: Any) -> trim.Eq
     first = residual(values) * np.r_[np.full(n, 0.01), np.ones(len(rows))]
     results: list[Any] = [
         scipy.optimize.least_squares(
-            lambda z: at(z)[0], points[i], lambda z: at(z)[1], x_scale=scale, max_nfev=100  # pyright: ignore[reportArgumentType]
+            lambda z: at(z)[0],
+            points[i],
+            lambda z: at(z)[1],
+            x_scale=scale,
+            max_nfev=100,  # pyright: ignore[reportArgumentType]
         )
         for i in np.argsort(np.sum(first**2, 1))[:_TRIES]
     ]

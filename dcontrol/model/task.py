@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import Float, PRNGKeyArray
 
 from .. import checks
-from ..eager import Array, cast, is_eager, jit, precise
+from ..eager import Array, brief_jit, cast, is_eager, precise
 from ..errors import InputError
 from . import goals
 from .function import UserFunction
@@ -185,7 +185,7 @@ def _start(start: Any, states: int) -> UserFunction:
     return UserFunction(start, "start", [np.zeros(2, np.uint32)], (states,))
 
 
-@jit
+@brief_jit
 def _draw_starts(start: UserFunction) -> Array:
     return jax.vmap(lambda key: start(key, dtype=float))(jax.random.split(jax.random.key(0), 256))
 
@@ -197,7 +197,7 @@ def _sample_starts(start: UserFunction) -> np.ndarray:
     return starts
 
 
-@jit
+@brief_jit
 def _first_values(task: Task, starts: Array, u: Array) -> tuple[Array, ...]:
     def one(x: Array) -> tuple[Array, ...]:
         y = task.plant.measure(x, u)

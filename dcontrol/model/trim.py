@@ -11,7 +11,7 @@ from jax import lax
 from jaxtyping import Bool, Float
 
 from .. import checks
-from ..eager import Array, is_eager, jit, precise
+from ..eager import Array, brief_jit, is_eager, precise
 from ..errors import InputError, SolveError
 from . import roots
 from .plant import Plant
@@ -73,7 +73,7 @@ def within_limits(plant: Plant, u: Any) -> Any:
     return ((u + slack >= low) & (u - slack <= high)).all(-1)
 
 
-@jit
+@brief_jit
 def _first_that_works(plant: Plant, guesses: Array, rows: Any, targets: Any, scale: Any) -> Any:
     found = jax.vmap(lambda guess: equilibrium(plant, guess, rows, targets, scale))(guesses)
     best = jnp.argmax(found.ok * (1 + jax.vmap(lambda u: within_limits(plant, u))(found.u)))

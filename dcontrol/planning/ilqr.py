@@ -59,7 +59,9 @@ def force(multipliers: Array, stiffness: Array, g: Array) -> Array:
 
 def _merit(path: _Path, multipliers: Array, stiffness: Array) -> Array:
     pushes = force(multipliers, stiffness, path.g)
-    total = path.cost + jnp.sum((pushes - multipliers) * (pushes + multipliers) / stiffness[None]) / 2
+    total = (
+        path.cost + jnp.sum((pushes - multipliers) * (pushes + multipliers) / stiffness[None]) / 2
+    )
     return jnp.where(jnp.isfinite(total), total, jnp.inf)
 
 

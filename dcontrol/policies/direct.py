@@ -10,7 +10,7 @@ import optax
 from jax import lax
 
 from .. import checks
-from ..eager import Array, cast, jit, precise
+from ..eager import Array, brief_jit, cast, jit, precise
 from ..errors import InputError
 from ..estimation.estimator import Estimate, Estimator
 from ..estimation.states import data_prior
@@ -61,7 +61,9 @@ class DirectControl(Policy):
     @precise
     def __init__(self, model: Any, *, seed: int = 0) -> None:
         if not hasattr(model, "examples"):
-            raise InputError(f"`model` must come from dc.identify, not be a {type(model).__name__}.")
+            raise InputError(
+                f"`model` must come from dc.identify, not be a {type(model).__name__}."
+            )
         plant = self.plant = model.plant
         own, (n, m) = plant.signals, (len(plant.states), len(plant.inputs))
         noise = np.diag(own.process_noise), np.array(own.sensor_noise)
@@ -92,11 +94,18 @@ class DirectControl(Policy):
         if reference is not None:
             raise InputError("DirectControl follows its data, and cannot follow a `reference`.")
         plant = self.plant
-        return _step(self, state, signal(y, plant.outputs, "y"), signal(applied, plant.inputs, "applied"))
+        return _step(
+            self, state, signal(y, plant.outputs, "y"), signal(applied, plant.inputs, "applied")
+        )
 
     def step_sizes(self, scales: Scales) -> "DirectControl":
         sizes = filled(self, 0.0)
-        return changed(sizes, habit=changed(sizes.habit, trunk=filled(self.habit.trunk, 1.0), top=np.ones(self.habit.top.shape)))
+        return changed(
+            sizes,
+            habit=changed(
+                sizes.habit, trunk=filled(self.habit.trunk, 1.0), top=np.ones(self.habit.top.shape)
+            ),
+        )
 
     def __repr__(self) -> str:
         return f"DirectControl({self.plant})"
@@ -124,7 +133,7 @@ def _imitate(habit: Habit, plant: Plant, examples: Array, batches: Array) -> Hab
     return changed(habit, trunk=weights[0], top=weights[1])
 
 
-@jit
+@brief_jit
 def _init(policy: DirectControl, y: Array) -> DirectState:
     policy = cast(policy, y.dtype)
     u = policy.plant.limit(jnp.asarray(policy.habit.centre[-len(policy.plant.inputs) :]))

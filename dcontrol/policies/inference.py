@@ -67,7 +67,9 @@ class InferenceControl(Predictive):
             require_regulator(task, self.regulator, ", or pass `goal_precision`")
         else:
             embed = np.eye(len(self.regulator.P), n)
-            self.goal_precision = embed @ matrices.weight(goal_precision, "goal_precision", n) @ embed.T
+            self.goal_precision = (
+                embed @ matrices.weight(goal_precision, "goal_precision", n) @ embed.T
+            )
 
     @property
     def sizes(self) -> tuple[int, int]:

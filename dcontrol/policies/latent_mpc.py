@@ -47,13 +47,17 @@ class LatentMPC(Iterative):
         tolerance: float = 1e-7,
     ) -> None:
         if not isinstance(latent_lqr, LatentLQR):
-            raise InputError(f"`latent_lqr` must be a dc.LatentLQR, not {type(latent_lqr).__name__}.")
+            raise InputError(
+                f"`latent_lqr` must be a dc.LatentLQR, not {type(latent_lqr).__name__}."
+            )
         if latent_lqr.dt != latent_lqr.model_dt:
             raise InputError("`latent_lqr` was retimed, so its model is for another `dt`.")
         z, u = (np.zeros(size) for size in latent_lqr.model.B.shape)
         self.lqr = latent_lqr
         self.cost = None if cost is None else UserFunction(cost, "cost", (z, u), ())
-        self.planner = Planner.of(horizon, iterations, tolerance, rate_limits, len(u), latent_lqr.dt)
+        self.planner = Planner.of(
+            horizon, iterations, tolerance, rate_limits, len(u), latent_lqr.dt
+        )
 
     @property
     def dt(self) -> float:
@@ -95,7 +99,10 @@ class LatentMPC(Iterative):
         self, state: PlanningState, y: Any, reference: Any = None, applied: Any = None
     ) -> tuple[PlanningState, Array]:
         frame, model = self.lqr.frame, self.lqr.model
-        given = signal(reference, frame.outputs, "reference"), signal(applied, frame.inputs, "applied")
+        given = (
+            signal(reference, frame.outputs, "reference"),
+            signal(applied, frame.inputs, "applied"),
+        )
         return _step(self, model.solution(), state, signal(y, frame.outputs, "y"), *given)
 
     def __repr__(self) -> str:

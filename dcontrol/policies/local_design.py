@@ -6,7 +6,7 @@ import jax
 import numpy as np
 import scipy.linalg
 
-from ..eager import is_eager, jit
+from ..eager import brief_jit, is_eager
 from ..errors import InputError, SolveError
 from ..linear.diagnosis import unreachable_mode
 from ..linear.riccati import dare
@@ -192,7 +192,7 @@ def _sized_by_response(design: LocalDesign, task: Task) -> LocalModel:
     return replace(model, y_scale=model.y_scale * y, sensor=model.sensor / np.outer(y, y))
 
 
-@jit
+@brief_jit
 def _outputs(task: Task, x: jax.Array) -> jax.Array:
     return jax.vmap(lambda x: task.plant.measure(x, task.goal.u))(x)
 

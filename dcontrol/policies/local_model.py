@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import scipy.linalg
 
-from ..eager import Array, jit
+from ..eager import Array, brief_jit
 from ..model import episodes as drawing
 from ..model.curvature import curvature, slope
 from ..model.linearize import linearize
@@ -66,7 +66,7 @@ class LocalModel:
         )
 
 
-@jit
+@brief_jit
 def _cost_terms(task: Task, steps: Array) -> tuple[Array, Array, Array]:
     n = len(task.goal.x)
 

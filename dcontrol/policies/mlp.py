@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from .. import checks
-from ..eager import Array, cast, default_float, jit
+from ..eager import Array, brief_jit, cast, default_float, jit
 from ..errors import InputError
 from ..io.archive import stored
 from ..model.policy import changed
@@ -68,7 +68,7 @@ def _hidden(trunk: Trunk, frame: Frame, y: Array, reference: Any) -> tuple[Array
     return here - at_rest, seen.holding
 
 
-@jit
+@brief_jit
 def _slope(trunk: Trunk, frame: Frame) -> Array:
     return jax.jacfwd(lambda y: _hidden(trunk, frame, y, None)[0])(frame.goal.y)
 

@@ -53,7 +53,7 @@ class SoftLimits(signals.Constants):
             sides = [(-1, -low), (1, high)]
             rows += [(names.index(name), *s, high - low) for s in sides if np.isfinite(s[1])]
         index, *others = np.reshape(rows, (-1, 4)).T
-        return SoftLimits(index.astype(int), *others)
+        return SoftLimits(index.astype(np.int32), *others)
 
 
 @stored

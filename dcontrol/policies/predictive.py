@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..eager import Array, cast, is_concrete, is_eager, jit, precise
+from ..eager import Array, brief_jit, cast, is_concrete, is_eager, jit, precise
 from ..errors import InputError
 from ..estimation.disturbed import Disturbed
 from ..estimation.estimator import Estimate, Estimator
@@ -164,10 +164,12 @@ def signal(value: Any, names: tuple[str, ...], argument: str) -> Any:
     value = np.asarray(value, float) if is_eager() else jnp.asarray(value)
     if value.shape != (len(names),) and (value.shape, len(names)) != ((), 1):
         raise InputError(f"`{argument}` must hold {names}, but has shape {value.shape}.")
-    return value.reshape(-1) if is_eager() else value.reshape(-1).astype(jnp.result_type(value, 1.0))
+    return (
+        value.reshape(-1) if is_eager() else value.reshape(-1).astype(jnp.result_type(value, 1.0))
+    )
 
 
-@jit
+@brief_jit
 def _init(policy: Predictive, y: Array) -> PlanningState:
     policy = cast(policy, y.dtype)
     plant, planner = policy.plant, policy.planner
@@ -175,7 +177,9 @@ def _init(policy: Predictive, y: Array) -> PlanningState:
     estimate = policy.estimator.init(plant, y, u)
     if not planner.warm:  # The loop is to be analysed as it runs, not as it starts.
         estimate = estimate._replace(begun=jnp.array(True))
-    return PlanningState(estimate, planner.blank(len(policy.regulator.P), *policy.sizes, y.dtype), u)
+    return PlanningState(
+        estimate, planner.blank(len(policy.regulator.P), *policy.sizes, y.dtype), u
+    )
 
 
 @jit
@@ -218,7 +222,9 @@ def _aim(model: Disturbed, regulator: Regulator, reference: Array | None) -> Aim
         sizes = jax.lax.stop_gradient((scale[:n], jnp.abs(regulator.held) @ jnp.abs(wanted) + 1))
         return jnp.concatenate([jnp.abs(point[:n]) + sizes[0], sizes[1]])
 
-    guess = jnp.concatenate([regulator.x, regulator.u]) - times(regulator.moves, missed(regulator.y))
+    guess = jnp.concatenate([regulator.x, regulator.u]) - times(
+        regulator.moves, missed(regulator.y)
+    )
     start, units = jax.lax.stop_gradient((guess, scale))
     point, found, J = roots.newton(roots.frozen(residual, start), start, scale=units, noise=noise)
     point = roots.implicit(residual, jnp.where(found, point, start), J, units)

@@ -13,7 +13,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Float
 
-from ..eager import Array, cast, default_float, is_concrete, is_eager, jit
+from ..eager import Array, brief_jit, cast, default_float, is_concrete, is_eager
 from ..estimation.disturbed import offsets_to_estimate
 from ..estimation.estimator import Estimator
 from ..io.archive import stored
@@ -154,10 +154,14 @@ def _estimator(task: Task, model: _Scaled, starts: Array, offset_free: bool) -> 
     """The plant's own noise may be none, so some is assumed: 3% of the input, 0.3% of a sensor."""
     plant, n = task.plant, len(task.plant.states)
     A, B, C, x = model.A[:n, :n], _acting(plant, model), model.C[:, :n], model.x[:n]
-    own, sensor = (a.astype(x.dtype) for a in (plant.signals.process_noise, plant.signals.sensor_noise))
+    own, sensor = (
+        a.astype(x.dtype) for a in (plant.signals.process_noise, plant.signals.sensor_noise)
+    )
     eye, level = jnp.eye(n, dtype=x.dtype), 1e-4 if own.any() and plant.data is None else 0.03
     pace = root(jnp.sum((A - eye) ** 2, 1) + jnp.sum(B**2, 1)) + 1 / task.horizon
-    process = jnp.concatenate([jnp.diag(root((own / x) ** 2 + (level * pace / 10) ** 2)), level * B], 1)
+    process = jnp.concatenate(
+        [jnp.diag(root((own / x) ** 2 + (level * pace / 10) ** 2)), level * B], 1
+    )
     sensor = jnp.where(sensor > 0, sensor / model.y, 0.003)
     angles = plant.signals.state_angles
     away = wrap(starts - starts[:1], angles[None])
@@ -198,7 +202,7 @@ def _acting(plant: Plant, model: _Scaled) -> Array:
     return model.A[:n, n + (delay - 1) * m : n + delay * m] if delay else model.B[:n]
 
 
-@jit
+@brief_jit
 def design(task: Task, offset_free: bool) -> tuple[Regulator, Estimator]:
     task = cast(task, default_float())
     starts = drawing.draw(task, jax.random.key(0), 128, default_float()).x0
@@ -206,7 +210,7 @@ def design(task: Task, offset_free: bool) -> tuple[Regulator, Estimator]:
     return _regulator(task, model), _estimator(task, model, starts, offset_free)
 
 
-@jit
+@brief_jit
 def _slopes(plant: Plant, points: Array) -> Array:
     n = len(plant.states)
     return jax.vmap(jax.jacfwd(lambda z: plant.f(z[:n], z[n:])))(points)
@@ -215,7 +219,11 @@ def _slopes(plant: Plant, points: Array) -> Array:
 def planning_plant(task: Task, horizon: int) -> Plant:
     """The plant with a fixed integration that is accurate over a plan; exact, if it is linear."""
     plant, u = task.plant, task.goal.u
-    if plant.integrator is None or plant.integrator.substeps or not (is_eager() and is_concrete(task)):
+    if (
+        plant.integrator is None
+        or plant.integrator.substeps
+        or not (is_eager() and is_concrete(task))
+    ):
         return plant
     goal = np.concatenate([task.goal.x, u])
     points = goal + np.random.default_rng(0).normal(size=(4, len(goal))) * (1 + np.abs(goal))

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ..eager import Array, is_concrete, is_eager, jit
+from ..eager import Array, brief_jit, is_concrete, is_eager
 from ..model import episodes as drawing
 from ..model.integrator import Integrator, change
 from ..model.plant import Plant
@@ -78,7 +78,7 @@ def _probes(task: Task, policy: Any) -> tuple[Any, Array, Array]:
     return episodes.params, *_trajectories(task, policy, episodes, shake)
 
 
-@jit
+@brief_jit
 def _trajectories(task: Task, policy: Any, episodes: Episode, shake: Array) -> tuple[Array, Array]:
     """The states, and the inputs that act on them."""
     plant, delay = task.plant, task.plant.signals.delay_steps
@@ -99,7 +99,7 @@ def _trajectories(task: Task, policy: Any, episodes: Episode, shake: Array) -> t
     return jnp.concatenate([episodes.x0[:, None], x], 1), u
 
 
-@jit
+@brief_jit
 def _errors(plant: Plant, scheme: Scheme, substeps: Array, params: Any, x: Array, u: Array) -> Any:
     """For each episode, the error that the candidate builds up, relative to the states' ranges.
 

@@ -70,10 +70,16 @@ class BlackBox:
         dynamics = weights.linear[:order, kept] + np.eye(order, len(kept))
         readout = weights.readout[:, np.r_[:order, most]]
         small = Linear(dynamics, readout, levels[:order], levels[most:] / self._y[1])
-        fit = dataclasses.replace(self._guess("linear", small, 0), learned=found.fit.learned[np.r_[:order, most : len(levels)]])
+        fit = dataclasses.replace(
+            self._guess("linear", small, 0),
+            learned=found.fit.learned[np.r_[:order, most : len(levels)]],
+        )
         x = found.fit.errors(self._few).x[stages.visited(self._few), :order]
         fit = fit.with_states(x)
-        return Judged(found.score, dataclasses.replace(fit, noise=fit.noise._replace(doubt=found.fit.noise.doubt)))
+        return Judged(
+            found.score,
+            dataclasses.replace(fit, noise=fit.noise._replace(doubt=found.fit.noise.doubt)),
+        )
 
     def nonlinear(self, kind: str, states: int | None, width: int) -> tuple[Fit, Fit]:
         """The best model without the held-out rows, and the final one."""
@@ -96,7 +102,9 @@ class BlackBox:
         fits = [judged.fit for judged in sorted(found, key=lambda judged: judged.score)]
         finals = cores.each(lambda fit: stages.on_all_data(fit, self._few), fits)
         final = agreed(finals, guess, self.data, self._rng)
-        return fits[0], final if len(self._few.chunks) == len(self.data.chunks) else stages.on_all_data(final, self.data)
+        return fits[0], final if len(self._few.chunks) == len(
+            self.data.chunks
+        ) else stages.on_all_data(final, self.data)
 
     def _changes(self) -> tuple[np.ndarray, np.ndarray]:
         """Each output's mean change in a sample around each row, and the output there."""
@@ -125,7 +133,12 @@ class BlackBox:
         return Linear(dynamics, np.eye(p, states + 1), pace / 2, pace[:p] / 4)
 
     def _guess(
-        self, kind: str, start: Linear, width: int, active: int | None = None, measured: bool = False
+        self,
+        kind: str,
+        start: Linear,
+        width: int,
+        active: int | None = None,
+        measured: bool = False,
     ) -> Fit:
         """`start` with a silent network. If `measured`, the first states stay the outputs."""
         (p, _), n, rng = start.readout.shape, len(start.dynamics), self._rng

@@ -45,7 +45,9 @@ def pieces(logs: list[Log]) -> list[Log]:
     y = np.concatenate([piece.y for piece in found])
     for name, column in zip(found[0].outputs, y.T, strict=True):
         if not np.isfinite(column).any() or np.nanmin(column) == np.nanmax(column):
-            raise InputError(f"The output {name!r} is missing or constant throughout. Leave it out.")
+            raise InputError(
+                f"The output {name!r} is missing or constant throughout. Leave it out."
+            )
     return found
 
 

@@ -182,7 +182,10 @@ def descend(fit: Fit, data: Data, iterations: int) -> Fit:
         if networked and fit.steps > _PATIENCE and count % 2:
             fit = replace(fit, prior=_by_evidence(fit.prior, offset, local.information))
         precision, typical = fit.prior.precision[moving], np.diag(local.information).mean() + 1e-9
-        gradient, before = local.gradient + precision * offset, local.value + precision @ offset**2 / 2
+        gradient, before = (
+            local.gradient + precision * offset,
+            local.value + precision @ offset**2 / 2,
+        )
         damping, step_gain = 1e-2 * typical if damping is None else damping, 0.0
         for _ in range(8):
             damping = max(damping, 1e-13 * typical * len(scale))
@@ -227,9 +230,6 @@ def score(fit: Fit, data: Data) -> float:
     Errors past an output's own size count alike, so a chaotic plant is judged by its short runs.
     """
     size, total = fit.sizes[len(fit.plant.states) :], 0.0
-    if fit.noise.doubt < 1:  # As it would be used, with a filter that corrects it.
-        levels = np.maximum(fit.noise.levels, np.log(1e-3 * fit.sizes))
-        fit = replace(fit, noise=Noise(levels, fit.noise.prior))
     for span, weight in ((5, 0.25), (25, 0.25), (np.inf, 0.5)):
         error = np.minimum(np.abs(misses(fit, data, span)) / size, 3)
         seen = ~np.isnan(error)

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from ... import checks
-from ...eager import jit
+from ...eager import brief_jit
 from ...errors import InputError, SolveError
 from ...estimation.belief import Belief
 from ...linear.factors import times
@@ -20,7 +20,7 @@ from ...model.sizes import reached
 from ...simulation import cores
 from . import stages
 from .data import Data
-from .fit import Fit, Prior, Quadratic, descend, score
+from .fit import Fit, Prior, Quadratic, descend
 from .likelihood import Noise
 
 _STARTS = 5
@@ -37,7 +37,7 @@ def _free(plant: Plant, names: Sequence[str] | None) -> tuple[bool, ...]:
     return tuple(jax.tree.leaves(free))
 
 
-@jit
+@brief_jit
 def _sizes(plant: Plant, x: Any, u: Any, u_size: Any, y_size: Any) -> Any:
     """What the outputs' sizes say of each state's; for a hidden one, what moves it."""
     A, B = jax.jacfwd(plant.advance, (0, 1))(x, u)
@@ -104,7 +104,7 @@ def grey_box(plant: Plant, data: Data, names: Sequence[str] | None, x0: Any, see
 
     rivals = cores.each(fitted, starts)
     rival = min(rivals, key=lambda fit: stages.free_run_error(fit, few))
-    return rival if score(rival, few) < best.score - 0.1 else best.fit
+    return rival if stages.graded(rival, few).score < best.score - 0.1 else best.fit
 
 
 def standard_errors(fit: Fit, data: Data) -> Any:

@@ -117,7 +117,9 @@ def _finished(best: Fit, fit: Fit, data: Data, kind: str, limits: Any = None) ->
     examples[:, :n] = signals.wrap(examples[:, :n], plant.signals.state_angles)
     plant = dataclasses.replace(
         plant,
-        signals=dataclasses.replace(plant.signals, low=low, high=high, process_noise=levels[:n], sensor_noise=levels[n:]),
+        signals=dataclasses.replace(
+            plant.signals, low=low, high=high, process_noise=levels[:n], sensor_noise=levels[n:]
+        ),
         data=examples[np.linspace(0, len(examples) - 1, 256).astype(int), : -len(plant.inputs)],
     )
     samples = int(np.isfinite(y).any(1).sum())

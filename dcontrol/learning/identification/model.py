@@ -56,7 +56,9 @@ class Model(eqx.Module):
         u, seen = held_inputs(log.u), max(1, min(warmup, len(log)))
         early = smooth_states(plant, (u[:seen], log.y[:seen] * (1 if warmup else np.nan)))
         held, acting = plant_inputs(plant, u)
-        return np.concatenate([early.y, _free_run(plant, early.x[-1], acting[seen - 1 : -1], held[seen:])])
+        return np.concatenate(
+            [early.y, _free_run(plant, early.x[-1], acting[seen - 1 : -1], held[seen:])]
+        )
 
     def plot(self, path: str | os.PathLike | None = None, *, log: Log | None = None) -> Any:
         """A matplotlib figure of the free run on the held-out samples, or on `log`."""

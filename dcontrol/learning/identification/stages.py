@@ -50,12 +50,19 @@ def trusted(fit: Fit, factor: float, doubt: float) -> Fit:
 
 def judged(guess: Fit, data: Data, iterations: int) -> Judged:
     """The likeliest model, or an unaided one if that does clearly better on the held-out rows."""
-    fit = likeliest(guess, data.fitted(), iterations)
-    best = Judged(score(fit, data), fit)
-    for fit in unaided(best.fit, data.fitted()) if runs_free(best.fit, data) else ():  # noqa: B020
-        if (new := score(fit, data)) < best.score - _CLEARLY:
-            best = Judged(new, fit)
+    best = graded(likeliest(guess, data.fitted(), iterations), data)
+    if runs_free(best.fit, data):
+        for fit in list(unaided(best.fit, data.fitted()))[::2]:
+            if (new := graded(fit, data)).score < best.score - _CLEARLY:
+                best = new
     return best
+
+
+def graded(fit: Fit, data: Data) -> Judged:
+    """With its score as it would be used, under a filter with the noise levels that suit it."""
+    return Judged(
+        score(fit if fit.learned.all() else with_its_noise(fit, data.fitted()), data), fit
+    )
 
 
 def free_run(fit: Fit, data: Data) -> np.ndarray:
