@@ -71,7 +71,7 @@ def precise(function: Callable[P, T]) -> Callable[P, T]:
 
 _ARRAYS = (jax.Array, np.ndarray, np.generic)
 
-_TUNING = {"xla_cpu_prefer_vector_width": 512}
+TUNING = {"xla_cpu_prefer_vector_width": 512}
 """XLA stops at 256 bits unless asked. It takes options only for a call at the top level."""
 
 _BRIEF: dict[str, Any] = {"xla_backend_optimization_level": 0}
@@ -111,7 +111,7 @@ class Flat:
         return flat
 
 
-def jit(function: Callable[..., T], options: dict[str, Any] = _TUNING) -> Callable[..., T]:
+def jit(function: Callable[..., T], options: dict[str, Any] = TUNING) -> Callable[..., T]:
     """`jax.jit`, with every leaf that is no array as a static argument. It takes no keywords."""
 
     def call(flat: Any) -> T:

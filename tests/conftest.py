@@ -15,8 +15,13 @@ def x64():
 
 
 @pytest.fixture(scope="session")
-def reference_data():
+def reference_folder():
     folder = os.environ.get("DCONTROL_REFERENCE_DATA")
     if not folder:
         pytest.skip("DCONTROL_REFERENCE_DATA is not set")
-    return lambda name: json.loads((Path(folder) / name).read_text())
+    return Path(folder)
+
+
+@pytest.fixture(scope="session")
+def reference_data(reference_folder):
+    return lambda name: json.loads((reference_folder / name).read_text())

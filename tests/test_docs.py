@@ -1,10 +1,12 @@
 import re
+import shutil
 from pathlib import Path
 
 import jax
 import pytest
 
 ROOT = Path(__file__).parent.parent
+HEATERS = "tclab_two_heaters.txt"
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
@@ -13,8 +15,10 @@ def examples(page):
 
 
 @pytest.mark.parametrize("page", list(filter(examples, PAGES)), ids=lambda page: page.name)
-def test_the_examples_run(page, tmp_path, monkeypatch):
+def test_the_examples_run(page, tmp_path, monkeypatch, request):
     monkeypatch.chdir(tmp_path)
+    if HEATERS in page.read_text():
+        shutil.copy(request.getfixturevalue("reference_folder") / "logs" / HEATERS, tmp_path)
     with jax.numpy_rank_promotion("allow"):
         exec(compile("\n".join(examples(page)), page.name, "exec"), {"__name__": "example"})
 

@@ -13,8 +13,9 @@ import numpy as np
 from jaxtyping import Float
 
 from .. import checks
-from ..eager import Array, cast, is_concrete, is_eager, jit, precise
+from ..eager import Array, cast, is_concrete, is_eager
 from ..errors import InputError
+from ..packed import packed_jit
 from . import signals as sig
 from .function import UserFunction
 from .integrator import Integrator
@@ -65,12 +66,10 @@ class Plant(eqx.Module):
     def input_limits(self) -> tuple[np.ndarray, np.ndarray]:
         return self.signals.low.copy(), self.signals.high.copy()
 
-    @precise
     def step(self, x: Any, u: Any) -> Float[Array, " n"]:
         """The state one sample later, without noise, while `u` acts within its limits."""
         return _step(self, *self.point(x, u))
 
-    @precise
     def observe(self, x: Any, u: Any = None) -> Float[Array, " p"]:
         """The output, without noise. `u` is needed only where the output depends on it."""
         if u is None and self.signals.feedthrough:
@@ -144,12 +143,12 @@ class Plant(eqx.Module):
         )
 
 
-@jit
+@packed_jit
 def _step(plant: Plant, x: Array, u: Array) -> Array:
     return plant.advance(x, plant.limit(u))
 
 
-@jit
+@packed_jit
 def _observe(plant: Plant, x: Array, u: Array) -> Array:
     return plant.measure(x, plant.limit(u))
 

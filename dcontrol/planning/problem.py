@@ -1,10 +1,12 @@
 """A finite-horizon optimal control problem, and a plan for it."""
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.core
+import jax.numpy as jnp
 from jax.tree_util import Partial
 from jaxtyping import Float
 
@@ -59,3 +61,27 @@ class Plan(NamedTuple):
     u: Float[Array, "horizon m"]
     gain: Float[Array, "horizon m n"]
     multipliers: Float[Array, "horizon c"]
+
+
+class Rest(NamedTuple):
+    """Where plans should end, and a law `u + gain @ (state - x)` that holds them there."""
+
+    x: Float[Array, " n"]
+    u: Float[Array, " m"]
+    gain: Float[Array, "m n"]
+    angles: Array
+    """Which states are angles."""
+
+    def turns(self, x: Array, towards: Array) -> Array:
+        """What to add to x, in whole turns, for its angles to lie near those of `towards`."""
+        return jnp.where(self.angles, math.tau * jnp.round((towards - x) / math.tau), 0)
+
+    def from_stage(self, plan: Plan, k: Array) -> Plan:
+        """The plan, with this law from stage k on."""
+        x = self.x + self.turns(self.x, plan.x[k])
+
+        def joined(early: Array, late: Array) -> Array:
+            before = (jnp.arange(len(early)) < k).reshape(-1, *[1] * late.ndim)
+            return jnp.where(before, early, late[None])
+
+        return Plan(*map(joined, plan, (x, self.u, self.gain, jnp.zeros_like(plan.multipliers[0]))))

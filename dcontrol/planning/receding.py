@@ -12,18 +12,10 @@ from .. import checks
 from ..eager import Array
 from ..errors import InputError
 from ..io.archive import stored
-from ..model.signals import Constants, clip, wrap
+from ..model.signals import Constants, clip
 from .ilqr import Status
-from .problem import Plan, Problem
+from .problem import Plan, Problem, Rest
 from .solve import solve
-
-
-class Rest(NamedTuple):
-    """Where plans should end, and a law `u + gain @ (state - x)` that holds them there."""
-
-    x: Array
-    u: Array
-    gain: Array
 
 
 class Outcome(NamedTuple):
@@ -82,7 +74,7 @@ class Planner(Constants):
         return Outcome(plan if self.warm else None, jnp.int32(0), jnp.int32(0))
 
     def replan(
-        self, problem: Problem, before: Outcome, rest: Rest, last: Array, angles: np.ndarray
+        self, problem: Problem, before: Outcome, rest: Rest, last: Array
     ) -> tuple[Outcome, Array]:
         """The new outcome, and its first input. `last` is the input before, for the rate limits.
 
@@ -94,12 +86,12 @@ class Planner(Constants):
             old = dataclasses.replace(self, warm=True).blank(n, m, len(problem.most), dtype).plan
         assert old is not None
         if len(rated := self.rated):
-            problem, angles = self._with_rates(problem, last), np.pad(angles, (0, len(rated)))
+            problem, angles = self._with_rates(problem, last), jnp.pad(rest.angles, (0, len(rated)))
             gain = jnp.pad(rest.gain, ((0, 0), (0, len(rated))))
-            rest = Rest(jnp.concatenate([rest.x, rest.u[rated]]), rest.u, gain)
+            rest = Rest(jnp.concatenate([rest.x, rest.u[rated]]), rest.u, gain, angles)
         cold = (before.iterations == 0) | (before.plan is None)
-        guess = _shifted(old, problem.x0, rest, cold, angles)
-        found = solve(problem, guess, rest.u, cold & self.warm, self.iterations, self.tolerance)
+        guess = _shifted(old, problem.x0, rest, cold)
+        found = solve(problem, guess, rest, cold & self.warm, self.iterations, self.tolerance)
         failed = found.status == Status.FAILED.value
         plan = jax.tree.map(lambda a, b: jnp.where(failed, a, b), guess, found.plan)
         u = jnp.where(jnp.isfinite(plan.u[0]), plan.u[0], jnp.nan_to_num(rest.u))[: len(last)]
@@ -133,22 +125,8 @@ class Planner(Constants):
         )
 
 
-def _shifted(old: Plan, x0: Array, rest: Rest, cold: Array, angles: np.ndarray) -> Plan:
+def _shifted(old: Plan, x0: Array, rest: Rest, cold: Array) -> Plan:
     """The old plan one sample on, then the resting law; only that law, if `cold`."""
-
-    def turned(x: Array, towards: Array) -> Array:
-        """What to add to x, in whole turns, for its angles to lie near those of `towards`."""
-        return (towards - x) - wrap(towards - x, angles)
-
-    x = old.x[1:] + turned(old.x[1], x0)[None]
-    end = rest.x + turned(rest.x, jnp.where(cold, x0, x[-1]))
-
-    def joined(early: Array, late: Array, repeats: int = 1) -> Array:
-        return jnp.where(cold, late[None], jnp.concatenate([early, *[late[None]] * repeats]))
-
-    return Plan(
-        joined(x[:-1], end, 2),
-        joined(old.u[1:], rest.u),
-        joined(old.gain[1:], rest.gain),
-        joined(old.multipliers[1:], jnp.zeros_like(old.multipliers[0])),
-    )
+    later = jax.tree.map(lambda a: jnp.concatenate([a[1:], a[-1:]]), old)
+    x = jnp.where(cold, x0[None], later.x + rest.turns(later.x[0], x0)[None])
+    return rest.from_stage(later._replace(x=x), jnp.where(cold, 0, len(old.u) - 1))

@@ -12,7 +12,7 @@ from ..eager import Array
 from ..linear.dense import product
 from ..linear.factors import times
 from .ilqr import Solution, Status, improve, second_order
-from .problem import Plan, Problem
+from .problem import Plan, Problem, Rest
 from .sweep import Stages, free_inverse, sweep
 
 _COLD_BUDGET = 5
@@ -21,27 +21,33 @@ _WAVES = np.array([(0.02, 1.0), (0.6, 1.0), (-0.6, 1.0), (0.6, 2.0), (-0.6, 2.0)
 
 
 def solve(
-    problem: Problem, guess: Plan, resting: Array, cold: Array, budget: int, tolerance: float
+    problem: Problem, guess: Plan, rest: Rest, cold: Array, budget: int, tolerance: float
 ) -> Solution:
     """The plan that `guess` leads to within `budget` iterations.
 
     If it is `cold` and not nearly right, or if it fails, other guesses are tried too. A derivative
     is that of the optimum, whatever the guess and the budget.
     """
-    return _solve(problem.explicit(), lax.stop_gradient((guess, resting, cold)), budget, tolerance)
+    return _solve(problem.explicit(), lax.stop_gradient((guess, rest, cold)), budget, tolerance)
 
 
 def _search(problem: Problem, hints: Any, budget: int, tolerance: float) -> Solution:
-    (guess, resting, cold), dtype = hints, problem.x0.dtype
+    (guess, rest, cold), dtype = hints, problem.x0.dtype
     steps = len(guess.u)
     phase = 2 * np.pi * (np.arange(steps) + 0.5) / steps
     waves = jnp.asarray(_WAVES[:, :1] * np.sin(_WAVES[:, 1:] * phase), dtype)
 
+    def other(count: Array, best: Plan) -> Plan:
+        u = rest.u[None] + waves[count - 1][:, None] * problem.u_scale[None]
+        wave = jax.tree.map(jnp.zeros_like, guess)._replace(u=u)
+        # A long plan can pass the goal and leave again, and no small change undoes that.
+        to_go = jax.vmap(problem.terminal)(best.x)
+        arrived = rest.from_stage(best, jnp.argmax(to_go <= 0.03 * to_go[0]))
+        return jax.tree.map(lambda a, b: jnp.where(count > len(waves), a, b), arrived, wave)
+
     def attempt(state: tuple[Array, Solution]) -> tuple[Array, Solution]:
         count, best = state
-        blank = jax.tree.map(jnp.zeros_like, guess)
-        other = blank._replace(u=resting[None] + waves[count - 1][:, None] * problem.u_scale[None])
-        start = jax.tree.map(lambda a, b: jnp.where(count == 0, a, b), guess, other)
+        start = lax.cond(count == 0, lambda *_: guess, other, count, best.plan)
         new = improve(problem, start, jnp.where(cold, _COLD_BUDGET * budget, budget), tolerance)
         better = (count == 0) | (new.cost < best.cost - 1e-3 * jnp.abs(new.cost))
         kept = jax.tree.map(lambda a, b: jnp.where(better, a, b), new, best)
@@ -50,7 +56,7 @@ def _search(problem: Problem, hints: Any, budget: int, tolerance: float) -> Solu
     def goes_on(state: tuple[Array, Solution]) -> Array:
         count, best = state
         wanted = (best.status == Status.FAILED.value) | (cold & (best.iterations > 4))
-        return (count <= len(waves)) & wanted
+        return (count <= len(waves) + 1) & wanted
 
     zero, failed = jnp.int32(0), jnp.int32(Status.FAILED.value)
     none = Solution(guess, jnp.array(jnp.inf, dtype), failed, zero, problem.stiffness)

@@ -17,6 +17,7 @@ from ..estimation.states import data_prior
 from ..io.archive import stored
 from ..model.plant import Plant
 from ..model.policy import Policy, Scales, changed, filled
+from ..packed import packed_jit
 from .network import Trunk
 from .predictive import signal
 
@@ -87,7 +88,6 @@ class DirectControl(Policy):
     def init(self, y: Any) -> DirectState:
         return _init(self, signal(y, self.plant.outputs, "y"))
 
-    @precise
     def step(
         self, state: DirectState, y: Any, reference: Any = None, applied: Any = None
     ) -> tuple[DirectState, Array]:
@@ -140,7 +140,7 @@ def _init(policy: DirectControl, y: Array) -> DirectState:
     return DirectState(policy.estimator.init(policy.plant, y, u), u)
 
 
-@jit
+@packed_jit
 def _step(policy: DirectControl, state: DirectState, y: Array, applied: Any) -> tuple[Any, Array]:
     policy, state, applied = cast((policy, state, applied), y.dtype)
     plant, last = policy.plant, state.u if applied is None else applied

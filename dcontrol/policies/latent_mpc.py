@@ -7,15 +7,16 @@ import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
 
-from ..eager import Array, cast, jit, precise
+from ..eager import Array, cast, precise
 from ..errors import InputError
 from ..io.archive import stored
 from ..linear.dense import product
 from ..linear.factors import times
 from ..model.function import UserFunction
 from ..model.policy import Goal, Iterative, Scales, changed, filled
-from ..planning.problem import Problem
-from ..planning.receding import Planner, Rest
+from ..packed import packed_jit
+from ..planning.problem import Problem, Rest
+from ..planning.receding import Planner
 from .latent_lqr import LatentLQR
 from .predictive import PlanningState, signal
 
@@ -94,7 +95,6 @@ class LatentMPC(Iterative):
         u = self.lqr.frame.limit(jnp.asarray(self.goal.u.astype(y.dtype)))
         return PlanningState(self.lqr.init(y), self.planner.blank(n, m, 0, y.dtype), u)
 
-    @precise
     def step(
         self, state: PlanningState, y: Any, reference: Any = None, applied: Any = None
     ) -> tuple[PlanningState, Array]:
@@ -109,7 +109,7 @@ class LatentMPC(Iterative):
         return f"LatentMPC({self.lqr}, horizon={self.planner.horizon})"
 
 
-@jit
+@packed_jit
 def _step(
     policy: LatentMPC, solution: Any, state: PlanningState, y: Array, reference: Any, applied: Any
 ) -> tuple[PlanningState, Array]:
@@ -138,6 +138,6 @@ def _step(
         2 * jnp.diagonal(R + product(model.B.T, solution.P, model.B)) / scale**2,
         *(none, none, none),
     )
-    rest = Rest(jnp.zeros_like(problem.x0), holding, -solution.K * scale[:, None])
-    outcome, u = policy.planner.replan(problem, state.outcome, rest, last, np.zeros(len(Q), bool))
+    rest = Rest(jnp.zeros_like(problem.x0), holding, -solution.K * scale[:, None], jnp.zeros(len(Q), bool))
+    outcome, u = policy.planner.replan(problem, state.outcome, rest, last)
     return PlanningState(seen, outcome, frame.limit(u)), frame.limit(u)

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..eager import Array, brief_jit, cast, is_concrete, is_eager, jit, precise
+from ..eager import Array, brief_jit, cast, is_concrete, is_eager, precise
 from ..errors import InputError
 from ..estimation.disturbed import Disturbed
 from ..estimation.estimator import Estimate, Estimator
@@ -18,9 +18,10 @@ from ..model.plant import Plant
 from ..model.policy import Goal, Iterative, changed
 from ..model.signals import wrap
 from ..model.task import Task
+from ..packed import packed_jit
 from ..planning.ilqr import Status
-from ..planning.problem import Plan, Problem
-from ..planning.receding import Outcome, Planner, Rest
+from ..planning.problem import Plan, Problem, Rest
+from ..planning.receding import Outcome, Planner
 from .predictive_design import Regulator, as_vector, design, planning_plant
 
 
@@ -100,7 +101,6 @@ class Predictive(Iterative):
     def init(self, y: Any) -> PlanningState:
         return _init(self, signal(y, self.plant.outputs, "y"))
 
-    @precise
     def step(
         self, state: PlanningState, y: Any, reference: Any = None, applied: Any = None
     ) -> tuple[PlanningState, Array]:
@@ -182,7 +182,7 @@ def _init(policy: Predictive, y: Array) -> PlanningState:
     )
 
 
-@jit
+@packed_jit
 def _step(
     policy: Predictive, state: PlanningState, y: Array, reference: Any, applied: Any
 ) -> tuple[PlanningState, Array]:
@@ -197,8 +197,9 @@ def _step(
         as_vector(sampled.at_rest(plant, aim.x, aim.u)),
         jnp.pad(aim.u, (0, extra)),
         jnp.pad(-regulator.K, ((0, extra), (0, 0))),
+        jnp.asarray(policy.state_angles()),
     )
-    outcome, u = policy.planner.replan(problem, state.outcome, rest, last, policy.state_angles())
+    outcome, u = policy.planner.replan(problem, state.outcome, rest, last)
     return PlanningState(estimate, outcome, plant.limit(u)), plant.limit(u)
 
 
