@@ -4,7 +4,8 @@ python -m experiments.cartpole_study [DATA SETS] [FIGURE]
 
 The plant and the protocol are Raiko and Tornio's. The learner is told only which output is an
 angle, and that there are four states. Direct control cannot swing up by imitating random forces,
-so its model is fitted to demonstrations by an MPC that knows the true equations.
+so its model is fitted to demonstrations by an MPC that knows the true equations. It and the
+model on raw outputs use the first data set only.
 """
 
 import dataclasses
@@ -25,7 +26,7 @@ TRACK = {"position": (-2.5, 2.5)}
 FIRST_SEED = 10
 """The cost's weights and the library's defaults were chosen on lower seeds."""
 
-SETTINGS = [(noise, seen) for seen in (4, 2) for noise in (0.001, 0.1)]
+SETTINGS = [(noise, seen) for seen in (2, 4) for noise in (0.1, 0.001)]
 
 
 def dynamics(x: Any, u: Any, p: Any) -> Any:
@@ -103,9 +104,9 @@ def successes(plant: dc.Plant, policy: Any, seed: int) -> int:
     return int(np.sum(upright & (np.abs(x[:, :, 0]).max(1) < WALL)))
 
 
-def on_raw_outputs(plant: dc.Plant, log: dc.Log, seed: int) -> int:
+def on_raw_outputs(plant: dc.Plant, seed: int) -> int:
     """MPC on a model whose state is the last output, taken at its word."""
-    raw = fitted(log, len(plant.outputs), seed).plant
+    raw = fitted(random_forces(plant, seed), len(plant.outputs), seed).plant
     trusting = dataclasses.replace(raw.signals, sensor_noise=1e-4 * raw.signals.sensor_noise)
     try:
         task = task_on(dataclasses.replace(raw, signals=trusting))
@@ -116,21 +117,17 @@ def on_raw_outputs(plant: dc.Plant, log: dc.Log, seed: int) -> int:
         return 0
 
 
-def one_data_set(plant: dc.Plant, seed: int) -> list[float]:
-    log = random_forces(plant, seed)
-    start = time.perf_counter()
-    task = task_on(fitted(log, 4, seed).plant)
-    seconds = time.perf_counter() - start
-    policies = (
-        dc.MPC(task, horizon=HORIZON, limits=TRACK),
-        dc.InferenceControl(task, horizon=HORIZON),
-        dc.DirectControl(fitted(demonstrations(plant, seed), 4, seed), seed=seed),
-    )
-    return [
-        *(successes(plant, p, seed) for p in policies),
-        on_raw_outputs(plant, log, seed),
-        seconds,
-    ]
+def planned(plant: dc.Plant, seed: int) -> tuple[int, int, float]:
+    """The successes of MPC and of inference control, and the seconds that the fit took."""
+    log, start = random_forces(plant, seed), time.perf_counter()
+    learned = fitted(log, 4, seed).plant
+    seconds, task = time.perf_counter() - start, task_on(learned)
+    mpc = successes(plant, dc.MPC(task, horizon=HORIZON, limits=TRACK), seed)
+    return mpc, successes(plant, dc.InferenceControl(task, horizon=HORIZON), seed), seconds
+
+
+def direct(plant: dc.Plant, seed: int) -> int:
+    return successes(plant, dc.DirectControl(fitted(demonstrations(plant, seed), 4, seed)), seed)
 
 
 def draw(path: str) -> None:
@@ -165,12 +162,13 @@ def draw(path: str) -> None:
 
 
 def main(data_sets: int = 3, figure: str | None = None) -> None:
-    header("Measured", "Noise", "MPC", "Inference", "Direct", "MPC on raw outputs", "Fit (s)")
+    header("Measured", "Noise", "MPC", "Inference", "Fit (s)", "Direct", "MPC on raw outputs")
     for noise, seen in SETTINGS:
         plant = true_plant(noise, seen)
-        found = np.array([one_data_set(plant, FIRST_SEED + i) for i in range(data_sets)])
+        found = np.array([planned(plant, FIRST_SEED + i) for i in range(data_sets)])
         cells = [f"{np.median(c):.0f} ({c.min():.0f} to {c.max():.0f})" for c in found.T]
-        row("all states" if seen == 4 else "no rates", noise, *cells)
+        others = direct(plant, FIRST_SEED), on_raw_outputs(plant, FIRST_SEED)
+        row("all states" if seen == 4 else "no rates", noise, *cells, *others)
     if figure:
         draw(figure)
 

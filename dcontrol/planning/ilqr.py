@@ -105,11 +105,11 @@ class _Iterate(NamedTuple):
     damping: Array
 
 
-def improve(problem: Problem, guess: Plan, budget: Array, tolerance: float) -> Solution:
+def improve(problem: Problem, guess: Plan, budget: Array, tolerance: Array) -> Solution:
     """Iterate from `guess` until no input moves by more than `tolerance` times its scale."""
     dtype, constrained = problem.x0.dtype, bool(len(problem.most))
     eps = float(jnp.finfo(dtype).eps)
-    tolerance = max(tolerance, 100 * eps)
+    tolerance = jnp.maximum(tolerance, 100 * eps)
 
     def iterate(now: _Iterate) -> _Iterate:
         path, stiffness = now.path, now.growth * problem.stiffness

@@ -42,21 +42,25 @@ def _search(problem: Problem, hints: Any, budget: int, tolerance: float) -> Solu
         wave = jax.tree.map(jnp.zeros_like, guess)._replace(u=u)
         # A long plan can pass the goal and leave again, and no small change undoes that.
         to_go = jax.vmap(problem.terminal)(best.x)
-        arrived = rest.from_stage(best, jnp.argmax(to_go <= 0.03 * to_go[0]))
+        near = (to_go <= 0.03 * to_go[0]) & (count == len(waves) + 1)
+        arrived = rest.from_stage(best, jnp.where(near.any(), jnp.argmax(near), steps + 1))
         return jax.tree.map(lambda a, b: jnp.where(count > len(waves), a, b), arrived, wave)
 
     def attempt(state: tuple[Array, Solution]) -> tuple[Array, Solution]:
-        count, best = state
+        """The guess; then roughly the waves and the best plan cut short; then the best in full."""
+        (count, best), last = state, state[0] == len(waves) + 2
         start = lax.cond(count == 0, lambda *_: guess, other, count, best.plan)
-        new = improve(problem, start, jnp.where(cold, _COLD_BUDGET * budget, budget), tolerance)
-        better = (count == 0) | (new.cost < best.cost - 1e-3 * jnp.abs(new.cost))
+        rough = (count > 0) & ~last
+        most = jnp.where(cold, jnp.where(rough, 2, _COLD_BUDGET) * budget, budget)
+        new = improve(problem, start, most, jnp.where(rough, 0.02, tolerance).astype(dtype))
+        better = (count == 0) | last | (new.cost < best.cost - 1e-3 * jnp.abs(new.cost))
         kept = jax.tree.map(lambda a, b: jnp.where(better, a, b), new, best)
         return count + 1, kept._replace(iterations=best.iterations + new.iterations)
 
     def goes_on(state: tuple[Array, Solution]) -> Array:
         count, best = state
-        wanted = (best.status == Status.FAILED.value) | (cold & (best.iterations > 4))
-        return (count <= len(waves) + 1) & wanted
+        wanted = (best.status == Status.FAILED.value) | (cold & (best.iterations > 4)) | (count > 1)
+        return (count <= len(waves) + 2) & wanted
 
     zero, failed = jnp.int32(0), jnp.int32(Status.FAILED.value)
     none = Solution(guess, jnp.array(jnp.inf, dtype), failed, zero, problem.stiffness)

@@ -138,6 +138,8 @@ def _step(
         2 * jnp.diagonal(R + product(model.B.T, solution.P, model.B)) / scale**2,
         *(none, none, none),
     )
-    rest = Rest(jnp.zeros_like(problem.x0), holding, -solution.K * scale[:, None], jnp.zeros(len(Q), bool))
+    rest = Rest(
+        jnp.zeros_like(problem.x0), holding, -solution.K * scale[:, None], jnp.zeros(len(Q), bool)
+    )
     outcome, u = policy.planner.replan(problem, state.outcome, rest, last)
     return PlanningState(seen, outcome, frame.limit(u)), frame.limit(u)

@@ -67,7 +67,11 @@ def casadi_law(module: Any, mpc: dc.MPC, solver: str, first: Any) -> Callable[[A
 
     def law(y: Any) -> Any:
         found = solve(**memory, p=y, lbx=low, ubx=high, lbg=0, ubg=0)
-        for name, key, size in (("x", "x0", n + m), ("lam_x", "lam_x0", n + m), ("lam_g", "lam_g0", n)):
+        for name, key, size in (
+            ("x", "x0", n + m),
+            ("lam_x", "lam_x0", n + m),
+            ("lam_g", "lam_g0", n),
+        ):
             values = found[name].full().ravel()
             memory[key] = np.r_[values[size:], values[-size:]]
         return found["x"].full().ravel()[n : n + m]
@@ -102,7 +106,14 @@ def closed_loops(task: dc.Task, laws: list[Any], x0: Any) -> tuple[np.ndarray, n
 
 
 def main() -> None:
-    titles = ("Median step (ms)", "IPOPT", "Fatrop", "Ratio", "Ratio of means", "Cost over CasADi's")
+    titles = (
+        "Median step (ms)",
+        "IPOPT",
+        "Fatrop",
+        "Ratio",
+        "Ratio of means",
+        "Cost over CasADi's",
+    )
     header("Plant", "Horizon", *titles, "Build and first step (s)")
     for module, x0 in ((cartpole, [0.1, 3.0, 0, 0]), (quadrotor, [2.0, -1, 0.8, 0, 0, 0])):
         task, x0 = module.task(), np.array(x0)

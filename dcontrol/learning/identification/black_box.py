@@ -17,7 +17,6 @@ from .data import Data, fitted_rows
 from .fit import Fit, Prior
 from .likelihood import Noise
 from .network import LearnedOutput, LearnedStep, Weights
-from .stages import Judged
 from .subspace import Linear, Subspace
 
 _OUTPUT_WIDTH = 6
@@ -50,36 +49,30 @@ class BlackBox:
         known = np.where(np.isnan(piece.u).all(0), self._u[0], piece.u)
         return (held_inputs(known) - self._u[0]) / self._u[1], y
 
-    def linear(self, states: int | None) -> Judged:
-        """The best linear model; with `states` None, the smallest that predicts as well as any."""
+    def linear(self, states: int | None) -> tuple[Fit, Fit]:
+        """The best model without the held-out rows, and the final one."""
         if self._angles.any():
             raise InputError("A linear model has no `angles`. Unwrap them, or fit a neural model.")
-        most = states or min(4 + 2 * len(self._angles), 12)
-        subspace, best, tried = Subspace(self._scaled, most), None, 0
-        for order in [states] if states else range(1, most + 1):
+        best = stages.judged(self._guess("linear", self._start(states), 0), self._few, 40).fit
+        return best, stages.on_all_data(best, self.data)
+
+    def _start(self, states: int | None, least: int = 1) -> Linear:
+        """The subspace model. By default, of the least order that predicts as well as any."""
+        most = states or max(least, min(4 + 2 * len(self._angles), 12))
+        subspace = Subspace(self._scaled, most)
+
+        def scored(order: int) -> tuple[float, int]:
             # Idle states pad each order to the largest, so that all share one compiled program.
             guess = self._guess("linear", _padded(subspace.model(order), most), 0, order)
-            found = stages.judged(guess, self._few, 30)
-            if best is None or found.score < best[0].score - 0.05 * (order - best[1]) ** 0.5:
-                best, tried = (found, order), 0
-            elif (tried := tried + 1) == 2:
+            fit = stages.likeliest(guess, self._few.fitted(), 16)
+            return stages.graded(fit, self._few).score + 0.04 * order, order
+
+        scores = []
+        for order in () if states else range(least, most + 1, 2):
+            scores += cores.each(scored, range(order, min(order + 2, most + 1)))
+            if min(scores)[1] < order:
                 break
-        assert best is not None
-        (found, order), weights = best, best[0].fit.plant.params
-        kept, levels = np.r_[:order, most : weights.linear.shape[1]], np.exp(found.fit.noise.levels)
-        dynamics = weights.linear[:order, kept] + np.eye(order, len(kept))
-        readout = weights.readout[:, np.r_[:order, most]]
-        small = Linear(dynamics, readout, levels[:order], levels[most:] / self._y[1])
-        fit = dataclasses.replace(
-            self._guess("linear", small, 0),
-            learned=found.fit.learned[np.r_[:order, most : len(levels)]],
-        )
-        x = found.fit.errors(self._few).x[stages.visited(self._few), :order]
-        fit = fit.with_states(x)
-        return Judged(
-            found.score,
-            dataclasses.replace(fit, noise=fit.noise._replace(doubt=found.fit.noise.doubt)),
-        )
+        return subspace.model(states or min(scores)[1])
 
     def nonlinear(self, kind: str, states: int | None, width: int) -> tuple[Fit, Fit]:
         """The best model without the held-out rows, and the final one."""
@@ -89,8 +82,8 @@ class BlackBox:
             if states < p:
                 raise InputError(f"With `angles`, `states` must be at least the {p} outputs.")
         else:
-            states = states or max(len(self.linear(None).fit.plant.states), 2, min(p, 6))
-            starts += [(Subspace(self._scaled, states).model(states), False)] * 2
+            start = self._start(states, max(2, min(p, 6)))
+            states, starts = len(start.dynamics), [(start, False)] * 2
         if states >= p:
             starts.insert(1, (self._chains(states), True))
 

@@ -74,8 +74,7 @@ def identify(
         _check_size(states or min(len(first.outputs) + 2, 12), first, width)
         search = BlackBox(found, np.isin(first.outputs, angles), seed)
         if model == "linear":
-            best = search.linear(states).fit
-            final = stages.on_all_data(best, search.data)
+            best, final = search.linear(states)
         else:
             best, final = search.nonlinear(model, states, width)
         return _finished(best, final, search.data, model, limits)
