@@ -1,4 +1,4 @@
-"""Eager calls that take microseconds, where handing over each array would cost more than the work."""
+"""Eager calls so short that handing over each array would cost more than their work."""
 
 import functools
 import math

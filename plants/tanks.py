@@ -22,7 +22,7 @@ GUESS = {
 
 
 def step(x: Array, u: Array, p: dict[str, Array]) -> Array:
-    """Torricelli's law with a linear term for each outlet. Some overflow falls in the lower tank."""
+    """Torricelli's law and a linear term at each outlet. Some overflow falls in the lower tank."""
     upper, lower = x
 
     def drain(level: Array, tank: str) -> Array:

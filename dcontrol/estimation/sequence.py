@@ -76,9 +76,9 @@ def run_filter(
         error = difference(now.y, expected, signals.output_angles)
         after, innovations = corrected(belief, error, C, sensor, jnp.isfinite(now.y))
         mean, A = linearised(lambda x: plant.advance(x, now.acting), after.mean, at)
-        row_ = Row(belief.mean, after, expected, innovations, A, C, mean)
+        result = Row(belief.mean, after, expected, innovations, A, C, mean)
         A = A if now.doubt is None else A * now.doubt
-        return predicted(after, mean, A, jnp.diag(now.process)), row_
+        return predicted(after, mean, A, jnp.diag(now.process)), result
 
     return lax.scan(step, prior, (record, about))[1]
 
@@ -95,7 +95,8 @@ def _backward(rows: Row, process: Array) -> Belief:
         ahead += jnp.diag(jnp.diagonal(ahead) == 0).astype(S.dtype)
         gain = jax.scipy.linalg.solve_triangular(ahead, shared.T, trans=1, lower=True).T
         root = triangular(jnp.concatenate([own, product(gain, later.root)], 1))
-        return (Belief(now.after.mean + times(gain, later.mean - now.next), root),) * 2
+        smoothed = Belief(now.after.mean + times(gain, later.mean - now.next), root)
+        return smoothed, smoothed
 
     last = jax.tree.map(lambda a: a[-1], rows.after)
     early = lax.scan(step, last, jax.tree.map(lambda a: a[:-1], (rows, process)), reverse=True)[1]

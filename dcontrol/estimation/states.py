@@ -122,8 +122,8 @@ def filter_states(
 
     Args:
         log: a `Log`, or a pair `(u, y)` of arrays, which may be traced.
-        x0, covariance: the prior of the first state. A number is a multiple of I. By default 0 and 100 I; for a learned plant,
-            those of its data.
+        x0, covariance: the prior of the first state. A number is a multiple of I. By default
+            0 and 100 I; for a learned plant, those of its data.
         process_noise, sensor_noise: standard deviations, in place of the plant's.
     """
     return _estimate(plant, log, (x0, covariance), (process_noise, sensor_noise), None)

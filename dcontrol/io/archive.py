@@ -1,4 +1,4 @@
-"""One file for a policy or a model: named arrays in the safetensors format, and a manifest in its header.
+"""One file for a policy or a model: named safetensors arrays, and a manifest in the header.
 
 The manifest is JSON that names each object's type and fields. Only types that have registered
 themselves are ever built, so loading runs no code from the file.
@@ -83,7 +83,8 @@ def _describe(value: Any, place: str, arrays: dict[str, np.ndarray]) -> Any:
     if isinstance(value, UserFunction) and _is_stored(value.function):
         return {"function": _describe(value.function, place, arrays), "shape": list(value.shape)}
     if _is_stored(value):
-        fields = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+        names = [field.name for field in dataclasses.fields(_TYPES[type(value).__name__])]
+        fields = {name: getattr(value, name) for name in names}
         described = {
             name: _describe(item, f"{place}.{name}", arrays) for name, item in fields.items()
         }
@@ -174,8 +175,8 @@ def _count_own(node: Any) -> int:
 def _with_saved_arrays(node: Any, arrays: dict[str, np.ndarray], given: Any, field: str) -> Any:
     if (function := _supplied(given, field)) is None:
         raise ArchiveError(
-            f"This file holds your own {node['user']!r} as its `{field}`, but not its code. Pass it "
-            "back: dc.load(path, function=...), with that function, its plant or task, "
+            f"This file holds your own {node['user']!r} as its `{field}`, but not its code. "
+            "Pass it back: dc.load(path, function=...), with that function, its plant or task, "
             f"{{{field!r}: function}}, or a list of those."
         )
     saved = {name: arrays[item["array"]] for name, item in node["arrays"].items()}

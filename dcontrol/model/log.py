@@ -47,7 +47,7 @@ class Log:
             if other is not None and len(other) != len(y):
                 raise InputError(
                     f"The lengths do not match: `y` has {len(y)} rows and `{name}` has "
-                    f"{len(other)}. Each needs one row for each sample, with time as the first axis."
+                    f"{len(other)}. Each needs one row for each sample, with time first."
                 )
         if cost is not None and cost.shape[1] != 1:
             raise InputError(f"`cost` must have one number for each sample, not {cost.shape[1]}.")
@@ -87,7 +87,7 @@ class Log:
 
 def _table(values: Any, name: str) -> np.ndarray:
     if isinstance(values, np.ma.MaskedArray):
-        values = values.astype(float).filled(np.nan)
+        values = np.ma.filled(values.astype(float), np.nan)
     table = np.asarray(checks.real(values, name, finite=False))
     if not table.ndim or not table.size:
         raise InputError(f"`{name}` must have a row for each sample, but has shape {table.shape}.")

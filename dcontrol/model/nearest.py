@@ -49,13 +49,10 @@ def nearest_equilibrium(plant: Plant, rows: np.ndarray, targets: Any) -> trim.Eq
         return np.r_[residual(values[0]), pull * (point - centre)], np.vstack([J, np.diag(pull)])
 
     first = residual(values) * np.r_[np.full(n, 0.01), np.ones(len(rows))]
-    results: list[Any] = [
-        scipy.optimize.least_squares(
-            lambda z: at(z)[0],
-            points[i],
-            lambda z: at(z)[1],
-            x_scale=scale,
-            max_nfev=100,  # pyright: ignore[reportArgumentType]
+    least_squares: Any = scipy.optimize.least_squares
+    results = [
+        least_squares(
+            lambda z: at(z)[0], points[i], lambda z: at(z)[1], x_scale=scale, max_nfev=100
         )
         for i in np.argsort(np.sum(first**2, 1))[:_TRIES]
     ]

@@ -7,10 +7,13 @@ from typing import Any, NamedTuple
 import jax
 import jax.core
 import jax.numpy as jnp
+import numpy as np
 from jax.tree_util import Partial
 from jaxtyping import Float
 
-from ..eager import Array
+from ..eager import Array, cast
+
+_NONE = np.zeros(0, np.float32)
 
 
 class Problem(NamedTuple):
@@ -29,15 +32,15 @@ class Problem(NamedTuple):
     u_scale: Float[Array, " m"]
     curvature: Float[Array, " m"]
     """About how the cost-to-go bends with each input."""
-    g_scale: Float[Array, " c"]
-    stiffness: Float[Array, " c"]
+    g_scale: Float[Array, " c"] = _NONE
+    stiffness: Float[Array, " c"] = _NONE
     """The first weight of each constraint's penalty."""
-    most: Float[Array, " c"]
+    most: Float[Array, " c"] = _NONE
 
     def explicit(self) -> "Problem":
         """The same problem as a pytree of arrays: what its functions captured is among them."""
         x, u = self.x0, self.low
-        return self._replace(
+        return cast(self._replace(step=None, cost=None, terminal=None), x.dtype)._replace(
             step=_explicit(self.step, x, u),
             cost=_explicit(self.cost, x, u),
             terminal=_explicit(self.terminal, x),

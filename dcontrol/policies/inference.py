@@ -82,13 +82,12 @@ class InferenceControl(Predictive):
         plant, m, dtype = self.plant, len(aim.u), aim.u.dtype
         deviations = plant.signals.process_noise
         noise = cast(np.diag(deviations)[:, deviations > 0], dtype)
-        none = jnp.zeros(0, dtype)
 
         def step(z: Array, unknowns: Array) -> tuple[Array, Array]:
             after = model.advance(as_sampled(plant, z), unknowns[:m])
             if noise.size:
                 after = after._replace(x=after.x + times(noise, unknowns[m:]))
-            return as_vector(after), none
+            return as_vector(after), z[:0]
 
         def surprise(z: Array, unknowns: Array) -> Array:
             away = unknowns[:m] - aim.u
@@ -106,5 +105,4 @@ class InferenceControl(Predictive):
             padded(plant.signals.high, np.inf),
             padded(self.regulator.u_scale, 10),
             padded(2 * jnp.diagonal(self.input_precision), 2),
-            *(none, none, none),
         )

@@ -127,16 +127,15 @@ def _step(
         away = (u - holding) / scale
         return jnp.sum(z * times(Q, z)) + jnp.sum(away * times(R, away))
 
-    none = jnp.zeros(0, y.dtype)
     problem = Problem(
-        lambda z, u: (times(model.A, z) + times(model.B, (u - holding) / scale), none),
+        lambda z, u: (times(model.A, z) + times(model.B, (u - holding) / scale), z[:0]),
         cost,
         lambda z: jnp.sum(z * times(solution.P, z)),
         lqr.latent(seen),
-        *(jnp.asarray(end.astype(y.dtype)) for end in lqr.limits),
+        jnp.asarray(frame.low.astype(y.dtype)),
+        jnp.asarray(frame.high.astype(y.dtype)),
         jnp.asarray(scale),
         2 * jnp.diagonal(R + product(model.B.T, solution.P, model.B)) / scale**2,
-        *(none, none, none),
     )
     rest = Rest(
         jnp.zeros_like(problem.x0), holding, -solution.K * scale[:, None], jnp.zeros(len(Q), bool)

@@ -137,7 +137,7 @@ def common_fields(task: Any, horizon: int, offset_free: bool) -> dict[str, Any]:
     plant = planning_plant(task, horizon)
     regulator, estimator = design(changed(task, plant=plant), offset_free)
     place = (task.goal.x, task.goal.u, task.goal.y)
-    goal = Goal(*map(np.asarray, place), plant.states) if is_concrete(place) else None
+    goal = Goal(*map(np.asarray, place), states=plant.states) if is_concrete(place) else None
     return {"plant": plant, "regulator": regulator, "estimator": estimator, "goal": goal}
 
 

@@ -169,7 +169,7 @@ class BlackBox:
 
         centre = flat(dataclasses.replace(weights, top=0 * top, output_top=0 * output_top))
         weak = np.array(0.1 if width else 1e-2)
-        precision = flat(Weights(weak, *np.ones((2, 1)), weak, *np.ones((2, 1))))
+        precision = flat(Weights(weak, 1, 1, weak, 1, 1))
         prior = Prior(free, centre, flat(scale), precision, np.maximum(flat(groups), -1))
         plant = discrete(
             LearnedStep(kind, angles, *self._u),

@@ -1,6 +1,7 @@
 """Logs, cut and packed into chunks of one length, so that one compiled program serves them all."""
 
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -35,7 +36,7 @@ def pieces(logs: list[Log]) -> list[Log]:
         ends = np.r_[0, gaps[gaps[:, 1] - gaps[:, 0] > _BRIDGED].ravel(), len(log)]
         for first, last in ends.reshape(-1, 2):
             cuts = np.linspace(first, last, -(-(last - first) // _LONGEST) + 1).astype(int)
-            found += [log[a:b] for a, b in zip(cuts, cuts[1:], strict=False) if b - a >= 5]
+            found += [log[a:b] for a, b in pairwise(cuts) if b - a >= 5]
     found = [p for p in found if not np.isnan(p.u).all(0).any() and np.isfinite(p.y).any()]
     if (total := sum(np.isfinite(piece.y).any(1).sum() for piece in found)) < 30:
         raise InputError(

@@ -67,7 +67,6 @@ def identify(
         if fit is not None or x0 is not None:
             raise InputError("`fit` and `x0` go with a plant as the `model`.")
         angles = [angles] if isinstance(angles, str) else list(angles)
-        angles = [first.outputs[a] if a in range(len(first.outputs)) else a for a in angles]
         checks.known(angles, first.outputs, "angles")
         limits = signals.limits(input_limits, len(first.inputs), "input_limits")
         width = checks.count(width, "width") * (model != "linear")

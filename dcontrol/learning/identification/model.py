@@ -38,7 +38,7 @@ class Model(eqx.Module):
     std_errors: Any
     """For a user's own plant, shaped like its `params`."""
     examples: Float[Array, "k n+2m"]
-    """Rows of (the filtered state, the input before it, the input after it), for `DirectControl`."""
+    """Rows of (the filtered state, the inputs before and after it), for `DirectControl`."""
     kind: str = eqx.field(static=True)
     samples: int = eqx.field(static=True)
 
@@ -71,7 +71,7 @@ class Model(eqx.Module):
         plant = self.plant
 
         def plain(tree: Any) -> Any:
-            return jax.tree.map(lambda a: np.where(np.isfinite(a), a, None).tolist(), tree)
+            return jax.tree.map(lambda a: np.ma.masked_invalid(a).tolist(), tree)
 
         def by_output(values: Array) -> dict[str, float]:
             return dict(zip(plant.outputs, plain(values), strict=True))
