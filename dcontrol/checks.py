@@ -2,6 +2,7 @@
 
 import math
 import numbers
+import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -95,3 +96,15 @@ def known(given: Any, names: Sequence[str], argument: str) -> None:
         if name not in names:
             choices = ", ".join(dict.fromkeys(names)) or "(there are none)"
             raise InputError(f"`{argument}` names {name!r}, which is not one of: {choices}.")
+
+
+def fits(size: float, what: str, remedy: str) -> None:
+    """Raise unless this machine's memory holds so many float64 numbers."""
+    if not hasattr(os, "sysconf"):
+        return
+    needed, there = 8 * size, os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    if needed > there:
+        raise InputError(
+            f"{what} would take about {needed / 1e9:,.0f} GB, and this machine has "
+            f"{there / 1e9:.0f} GB. {remedy}"
+        )

@@ -46,7 +46,10 @@ def prediction_ratio(task: Any, policy: Any, noise: float = 0.2, episodes: int =
 
 
 def pendulum_return(policy: Any) -> float:
-    """The mean return in Gymnasium's own Pendulum-v1, from a 50 x 50 grid of starts."""
+    """The mean return in Gymnasium's own Pendulum-v1, from a 50 x 50 grid of starts.
+
+    `policy` may also be a function of a batch of observations.
+    """
     import gymnasium
 
     environments = []
@@ -56,11 +59,14 @@ def pendulum_return(policy: Any) -> float:
             environment.state = np.array([angle, rate])
             environments.append(environment)
     y = np.array([environment._get_obs() for environment in environments])
-    act, state, total = (
-        jax.jit(jax.vmap(lambda s, y: policy.step(s, y))),
-        jax.vmap(lambda y: policy.init(y))(y),
-        0.0,
-    )
+    state, total = None, 0.0
+    if hasattr(policy, "step"):
+        act, state = jax.jit(jax.vmap(policy.step)), jax.vmap(policy.init)(y)
+    else:
+
+        def act(state: Any, y: np.ndarray) -> Any:
+            return state, policy(y)
+
     for _ in range(200):
         state, u = act(state, y)
         results = [each.step(a) for each, a in zip(environments, np.asarray(u), strict=True)]

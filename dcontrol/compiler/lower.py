@@ -41,10 +41,6 @@ _MUL = jax.make_jaxpr(lax.mul)(1.0, 1.0).eqns[0]
 _REDUCTIONS = {"reduce_sum": _ADD, "reduce_and": _plain(lax.and_p), "reduce_or": _plain(lax.or_p)}
 
 
-def is_small(shape: Sequence[int]) -> bool:
-    return 0 < math.prod(shape) <= SMALL
-
-
 def _is_loose(node: Node) -> bool:
     """Whether the node's scalars are at hand without slicing an array."""
     return node.kind in ("pack", "constant") or not node.shape
@@ -57,13 +53,16 @@ class Lowering:
     conditional becomes a choice between the results of all its branches.
     """
 
-    def __init__(self, *, values_only: bool = False) -> None:
+    def __init__(self, *, values_only: bool = False, small: int = SMALL) -> None:
         self.graph, self._values_only = Graph(), values_only
-        self._level = 1
+        self._level, self._small = 1, small
+
+    def _is_small(self, shape: Sequence[int]) -> bool:
+        return 0 < math.prod(shape) <= self._small
 
     def input(self, shape: Sequence[int], dtype: Any, *, split: bool = True) -> Node:
         """A new argument: a pack of scalar inputs if it is small, else one input."""
-        if not (split and is_small(shape)):
+        if not (split and self._is_small(shape)):
             return Node("input", (), tuple(shape), dtype, self._level)
         parts = [Node("input", (), (), dtype, self._level) for _ in range(math.prod(shape))]
         return self.graph.pack(np.array(parts, object).reshape(shape), dtype)
@@ -125,7 +124,7 @@ class Lowering:
     def _elementwise(self, equation: Any, args: list[Node], out: Any) -> Node:
         graph = self.graph
         top = max(arg.level for arg in args)
-        if not is_small(out.shape) or not any(_is_loose(a) for a in _deepest(args, top)):
+        if not self._is_small(out.shape) or not any(_is_loose(a) for a in _deepest(args, top)):
             return graph.elementwise(equation, args, out.shape, out.dtype)
         columns = [np.broadcast_to(graph.scalars(arg), out.shape).flat for arg in args]
         parts = [graph.elementwise(equation, p, (), out.dtype) for p in zip(*columns, strict=True)]
@@ -137,10 +136,13 @@ class Lowering:
             return None
         data = [args[i] for i in moved]
         constant = all(node.kind == "constant" for node in data)
-        few = all(math.prod(out.shape) <= SMALL for out in outs)
+        few = all(math.prod(out.shape) <= self._small for out in outs)
         if not constant and not (
-            (few and all(node.size <= 8 * SMALL for node in data))
-            or (all(map(_is_loose, data)) and all(math.prod(o.shape) <= 4 * SMALL for o in outs))
+            (few and all(node.size <= 8 * self._small for node in data))
+            or (
+                all(map(_is_loose, data))
+                and all(math.prod(o.shape) <= 4 * self._small for o in outs)
+            )
         ):
             return None
         results = layout.origins(equation, args, [arg.data for arg in args])
@@ -155,7 +157,7 @@ class Lowering:
     def _scatter_add(self, equation: Any, args: list[Node], outs: list[Any]) -> list[Node] | None:
         target, indices, updates = args
         if not (
-            is_small(target.shape)
+            self._is_small(target.shape)
             and indices.kind == "constant"
             and equation.params["unique_indices"]
         ):
@@ -195,8 +197,8 @@ class Lowering:
         top = max(arg.level for arg in args)
         if (
             batch[0]
-            or not is_small(out.shape)
-            or any(not 0 < a.size <= SMALL**2 or a.dtype != out.dtype for a in args)
+            or not self._is_small(out.shape)
+            or any(not 0 < a.size <= self._small**2 or a.dtype != out.dtype for a in args)
             or not any(a.kind == "pack" for a in _deepest(args, top))
         ):
             return None

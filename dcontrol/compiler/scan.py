@@ -10,10 +10,11 @@ from jax import lax
 from jax.tree_util import Partial
 
 from .graph import Node, in_order
-from .lower import Lowering
+from .lower import SMALL, Lowering
 from .xla import Evaluator
 
 _LONG = 4096
+_FEW = 5
 
 
 def batch_scan(
@@ -41,12 +42,7 @@ def batch_scan(
 
     examples = (sample(fixed, 1), sample(carry, 1), sample(xs, 2))
     closed, (_, y_shapes) = jax.make_jaxpr(step, return_shape=True)(*examples)
-    lowering = Lowering()
-    fixed_in, carry_in, xs_in = (
-        [lowering.input(leaf.shape, leaf.dtype) for leaf in jax.tree.leaves(tree)]
-        for tree in examples
-    )
-    results = lowering.call(closed, [*fixed_in, *carry_in, *xs_in])
+    lowering, (fixed_in, carry_in, xs_in), results = _lowered(closed, examples)
     carry_out, ys_out = results[: len(carry_in)], results[len(carry_in) :]
 
     def parts(nodes: Sequence[Node], likes: Sequence[Node]) -> list[list[Node]]:
@@ -67,6 +63,23 @@ def batch_scan(
 
     last, ys = _lean_scan(body, _cut(carry, carry_in, 0), _cut(xs, xs_in, 1), length)
     return _join(last, carry_in, carry, 0), _join(ys, ys_out, y_shapes, 1)
+
+
+def _lowered(closed: Any, examples: Any) -> tuple[Lowering, list[list[Node]], list[Node]]:
+    """The step in scalars; or with more arrays kept whole, if that takes far fewer operations."""
+    options = []
+    for small, handicap in ((SMALL, 1), (_FEW, 4)):
+        lowering = Lowering(small=small)
+        inputs = [
+            [lowering.input(leaf.shape, leaf.dtype) for leaf in jax.tree.leaves(tree)]
+            for tree in examples
+        ]
+        results = lowering.call(closed, _flat(inputs))
+        work = sum(node.kind == "apply" and node.level > 0 for node in in_order(results))
+        options.append((handicap * work, (lowering, inputs, results)))
+        if not any(_FEW < node.size <= SMALL for node in inputs[1]):
+            break
+    return min(options, key=lambda option: option[0])[1]
 
 
 def _lean_scan(body: Callable[[Any, Any], Any], carry: Any, xs: Any, length: int) -> Any:

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from .. import checks
 from ..eager import Array, brief_jit, cast, is_concrete, is_eager, precise
 from ..errors import InputError
 from ..estimation.disturbed import Disturbed
@@ -134,6 +135,8 @@ class Predictive(Iterative):
 @precise
 def common_fields(task: Any, horizon: int, offset_free: bool) -> dict[str, Any]:
     """The fields of `Predictive`, but for its planner."""
+    size = len(task.plant.states) + (1 + task.plant.signals.held) * len(task.plant.inputs)
+    checks.fits(10 * horizon * size**2, f"A plan of {horizon} steps", "Shorten `horizon`.")
     plant = planning_plant(task, horizon)
     regulator, estimator = design(changed(task, plant=plant), offset_free)
     place = (task.goal.x, task.goal.u, task.goal.y)

@@ -230,7 +230,7 @@ def planning_plant(task: Task, horizon: int) -> Plant:
     slopes = np.asarray(_slopes(plant, points))
     tolerance = 1e-8 if np.allclose(slopes, slopes[:1], 1e-12, 0) else 10 * TOLERANCE
     resting: Any = as_policy(jax.tree_util.Partial(_constant, u), plant)
-    return calibrated(changed(task, horizon=horizon), resting, tolerance)
+    return calibrated(changed(task, horizon=min(horizon, 500)), resting, tolerance)
 
 
 def _constant(u: Array, y: Array) -> Array:

@@ -17,7 +17,7 @@ from ..model.signals import wrap
 from ..model.task import Task
 from .program import compile, stage_cost
 from .rollout import noise
-from .simulate import Trajectory, traced
+from .simulate import Trajectory, check_size, traced
 
 _SHOWN = 6
 
@@ -75,7 +75,10 @@ def _judge(task: Task, policy: Any, seed: Any, count: int) -> tuple[Evaluation, 
 @precise
 def judge(task: Task, policy: Any, episodes: int, seed: Any) -> tuple[Evaluation, Trajectory, Any]:
     """The evaluation, with a few of its episodes and their goals."""
-    count, task = checks.count(episodes, "episodes"), compile(task, policy).task
+    count = checks.count(episodes, "episodes")
+    if isinstance(task, Task):
+        check_size(task.plant, count, task.horizon)
+    task = compile(task, policy).task
     return _judge(task, as_policy(policy, task.plant), checks.seed(seed), count)
 
 

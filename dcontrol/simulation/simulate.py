@@ -125,6 +125,12 @@ def _reference(plant: Plant, policy: Any, reference: Any) -> Any:
     return jnp.stack(jnp.broadcast_arrays(*(checks.real(c, "reference") for c in columns)), -1)
 
 
+def check_size(plant: Plant, episodes: int, steps: int) -> None:
+    """Raise unless the trajectories, with the copies that are made of them, fit in memory."""
+    size = 3 * episodes * steps * len(plant.states + plant.inputs + plant.outputs)
+    checks.fits(size, f"{episodes} episodes of {steps} steps", "Run fewer at a time.")
+
+
 def resting_input(plant: Plant, policy: Any) -> np.ndarray:
     """The input before the start: the one that holds the policy's goal, else the nearest to 0."""
     goal = goal_of(policy)
@@ -164,6 +170,7 @@ def simulate(
         if steps is None and policy.ndim:
             steps = policy.shape[1 if policy.ndim == 3 else 0]
     steps = checks.count(steps, "steps")
+    check_size(plant, len(starts), steps)
 
     def series(value: Any, name: str, size: int) -> Any:
         return None if value is None else _series(value, name, len(starts), steps, size, dtype)

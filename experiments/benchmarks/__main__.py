@@ -1,6 +1,6 @@
 """Run the benchmarks: all, or those that are named.
 
-python -m experiments.benchmarks [rollouts] [riccati] [margins] [commands] [horizon] [export]
+python -m experiments.benchmarks [NAME ...]
 """
 
 import importlib
@@ -13,6 +13,8 @@ os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
 import jax
 
+NAMES = "commands features horizon rollouts riccati margins mpc identification export sac"
+
 print(f"Python {platform.python_version()}, JAX {jax.__version__}, {jax.default_backend()}")
-for name in sys.argv[1:] or ("commands", "horizon", "rollouts", "riccati", "margins", "export"):
+for name in sys.argv[1:] or NAMES.split():
     importlib.import_module(f"experiments.benchmarks.{name}").main()
