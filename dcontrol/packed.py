@@ -9,9 +9,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .eager import TUNING, Flat, is_eager, jit
+from .eager import TUNING, Flat, is_eager, jit, precise
 
 T = TypeVar("T")
+
+_FITTING = frozenset(map(np.dtype, ("float64", "float32", "int32", "bool")))
+"""The types that float64 holds exactly."""
+
+_LARGE = 10_000
 
 
 @jax.tree_util.register_pytree_node_class
@@ -22,8 +27,7 @@ class _Packed:
         self.recipe, self.vector = recipe, vector
 
     @staticmethod
-    def of(tree: Any, xp: Any) -> "_Packed":
-        flat = Flat(tree)
+    def of(flat: Flat, xp: Any) -> "_Packed":
         kinds = tuple((a.shape, a.dtype) for a in flat.arrays)
         vector = xp.concatenate([xp.asarray(a).ravel() for a in flat.arrays], dtype=np.float64)
         return _Packed((flat.rest, kinds), vector)
@@ -45,21 +49,22 @@ class _Packed:
 
 
 def packed_jit(function: Callable[..., T]) -> Callable[..., T]:
-    """`precise(jit(function))`, with one array in and one out. Integers must be below 2**53."""
-    traced = jit(function)
+    """`precise(jit(function))`, with one array in and one out."""
+    plain = precise(jit(function))
 
     def call(packed: _Packed) -> _Packed:
-        return _Packed.of(function(*packed.tree(packed.vector)), jnp)
+        return _Packed.of(Flat(function(*packed.tree(packed.vector))), jnp)
 
     call.__name__ = function.__name__
     compiled = jax.jit(call, compiler_options=TUNING)
 
     @functools.wraps(function)
     def wrapped(*args: Any) -> T:
-        if not is_eager():
-            return traced(*args)
+        flat = Flat(args)
+        if not (is_eager() and all(a.dtype in _FITTING and a.size < _LARGE for a in flat.arrays)):
+            return plain(*args)
         with jax.enable_x64(True):
-            result = compiled(_Packed.of(args, np))
+            result = compiled(_Packed.of(flat, np))
         return result.tree(np.asarray(result.vector))
 
     return wrapped
