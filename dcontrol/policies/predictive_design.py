@@ -177,11 +177,13 @@ def _estimator(task: Task, model: _Scaled, starts: Array, offset_free: bool) -> 
         ranks = [1, 0.1, 0.01] if plant.output is None else [1, 0.01, 0.1]
         priority = np.repeat(ranks, [B.shape[1], n, len(C)]).astype(x.dtype)
         offsets, surprise = offsets_to_estimate(A, B, C, steady.K.T, priority)
-        # A random walk that lets the estimate follow a step within a tenth of an episode. Under
-        # noisy sensors it is held to 3% of a signal's size in an episode, and follows more slowly.
+        # A random walk that lets the estimate follow a step within a tenth of an episode, unless
+        # it would then be larger than is likely. Noisy sensors leave less room for a sensor bias.
         drift = solve(surprise, jnp.linalg.cholesky(product(C, steady.P, C.T) + V))
         drift *= min(0.3, 20 / task.horizon)
-        drift /= jnp.maximum(1, root(task.horizon * jnp.sum(drift**2, 1)) / 0.03)[:, None]
+        others = 0.01 if plant.signals.sensor_noise.any() else 0.03
+        likely = jnp.where(offsets[: B.shape[1]].any(0), 0.03, others)
+        drift /= jnp.maximum(1, root(task.horizon * jnp.sum(drift**2, 1)) / likely)[:, None]
         process, first = (jax.scipy.linalg.block_diag(M, drift) for M in (process, first))
         x, mean = jnp.pad(x, (0, len(C)), constant_values=1), jnp.pad(mean, (0, len(C)))
     exact = plant.output is None and not (offset_free or plant.signals.sensor_noise.any())
