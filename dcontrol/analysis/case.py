@@ -1,19 +1,26 @@
 """One plant under one policy: its equilibrium, its linearisation there, and what qualifies that."""
 
+import functools
+from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
+import jax
 import numpy as np
 
+from ..eager import jit
 from ..linear.frequency import Matrices
 from ..model.linearize import LocalJacobians, local_jacobians
 from ..model.plant import Plant
-from ..model.signals import wrap
+from ..model.signals import WIDE, wrap
 from ..model.trim import Equilibrium
 from .doubts import doubts
 from .linear_loop import LinearLoop
-from .linearized import Linearized
+from .linearized import Linearized, Point, linearized
 from .rest import Rest, System, acting_basis
 from .result import Case
+
+_linearized = jit(linearized)
 
 
 def linear_loop(plant: Plant, local: Linearized, basis: np.ndarray) -> LinearLoop:
@@ -21,6 +28,25 @@ def linear_loop(plant: Plant, local: Linearized, basis: np.ndarray) -> LinearLoo
     A = basis.T @ (J[:size, :size] - np.eye(size)) @ basis
     closed = Matrices(A, basis.T @ J[:size, size:], J[size:, :size] @ basis, J[size:, size:])
     return LinearLoop(closed, plant.dt, plant.inputs, plant.outputs)
+
+
+def _loop_at(system: System, rest: Rest, local: Linearized) -> LinearLoop:
+    basis = acting_basis(system, local)
+    loop = linear_loop(system.plant, local, basis)
+    if len(system.plant.outputs) <= WIDE:
+        return loop
+    point = rest.point._replace(vector=local.before)
+    return replace(loop, parts=functools.partial(_in_parts, system, point, basis))
+
+
+def _in_parts(system: System, point: Point, basis: np.ndarray) -> Iterator[LinearLoop]:
+    plant = system.plant
+    for first in range(0, len(plant.outputs), WIDE):
+        picks = np.eye(WIDE, len(plant.outputs), first)
+        with jax.enable_x64(True):
+            local = _linearized(plant, system.policy, system.reference, point, picks)
+        names = plant.outputs[first : first + WIDE]
+        yield replace(linear_loop(plant, local, basis), output_names=names)
 
 
 def derivative_gain(policy: Any) -> Any:
@@ -65,7 +91,7 @@ def case_at(system: System, rest: Rest | None, goal: np.ndarray, params: Any = N
         parts = [f"{plant.states[i]} {offset[i]:+.3g}" for i in np.flatnonzero(far)[:6]]
         notes += (f"the equilibrium has an offset from the goal: {', '.join(parts)}",)
     finite = [local for local in (*sides, rest.local) if np.isfinite(local.jacobian).all()]
-    loops = tuple(linear_loop(plant, local, acting_basis(system, local)) for local in finite)
+    loops = tuple(_loop_at(system, rest, local) for local in finite)
     radius = fast_mode_radius(system, rest)
     if radius >= 1:
         notes += ("the fast-mode radius is 1 or more: faster sampling makes this loop unstable",)

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -35,6 +35,8 @@ class LinearLoop:
     """The frequency up to which a rational model of a true delay is exact."""
     endless: bool = False
     """Whether a true delay and a feedthrough of 1 or more make endless unstable poles."""
+    parts: Callable[[], Iterable["LinearLoop"]] | None = field(default=None, repr=False)
+    """Where the outputs are too many for `closed`: the same loop, for a few of them at a time."""
 
     def half(self, signals: Sequence[int]) -> Response:
         """S - I/2 for these signals."""
@@ -92,6 +94,8 @@ class LinearLoop:
     def outputs(self) -> tuple[Channel, ...]:
         if self.output_names is None:
             return self.inputs
+        if self.parts is not None:
+            return tuple(channel for part in self.parts() for channel in part.outputs)
         return self._channels(self.output_names, len(self.input_names))
 
     @functools.cached_property

@@ -5,12 +5,16 @@ from typing import Any, NamedTuple
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.flatten_util import ravel_pytree
 
 from ..eager import Array
 from ..linear.dense import iterate, module
 from ..model.plant import Plant
+from ..model.signals import WIDE
 from ..simulation import loop as closed
+
+_MIXTURES = 8
 
 
 class Point(NamedTuple):
@@ -21,13 +25,18 @@ class Point(NamedTuple):
 
 
 class Linearized(NamedTuple):
-    """One step, and the Jacobian of (next state, u, y) by (state, added to u, added to y)."""
+    """One step, and the Jacobian of (next state, u, y) by (state, added to u, added to y).
+
+    Where the outputs are many, a few mixtures of them stand for y in the Jacobian.
+    """
 
     after: Point
     sample: closed.Sample
     jacobian: Array
     command_slope: Array
     """The Jacobian of the policy's input before the plant's limits."""
+    before: Array
+    """The vector of the point that the step starts from."""
 
 
 def _is_real(leaf: Any) -> bool:
@@ -48,20 +57,28 @@ def advance(plant: Plant, policy: Any, reference: Any, point: Point) -> Array:
     return as_point(closed.step(plant, policy, as_loop(point), reference=reference)[0]).vector
 
 
-def linearized(plant: Plant, policy: Any, reference: Any, point: Point) -> Linearized:
-    size, m = len(point.vector), len(plant.inputs)
+def linearized(
+    plant: Plant, policy: Any, reference: Any, point: Point, mixtures: Array | None = None
+) -> Linearized:
+    """The step from `point`. `mixtures`, a row each, are the combinations of y to open it at."""
+    size, m, p = len(point.vector), len(plant.inputs), len(plant.outputs)
+    if mixtures is None and p > WIDE:
+        mixtures = np.random.default_rng(0).normal(0, p**-0.5, (_MIXTURES, p))
+    mixtures = None if mixtures is None else mixtures.astype(point.vector.dtype)
 
     def opened(moved: Array) -> tuple[tuple[Array, Array], Any]:
         state, to_input, to_output = jnp.split(moved, [size, size + m])
+        to_output = to_output if mixtures is None else to_output @ mixtures
         taps = closed.Taps(sensor=lambda y: y + to_output, actuator=lambda u: u + to_input)
         loop = as_loop(Point(state, point.rest))
         after, sample = closed.step(plant, policy, loop, taps, reference=reference)
-        signals = jnp.concatenate([as_point(after).vector, sample.u, sample.output])
+        y = sample.output if mixtures is None else mixtures @ sample.output
+        signals = jnp.concatenate([as_point(after).vector, sample.u, y])
         return (signals, sample.command), (as_point(after), sample)
 
-    nothing = jnp.zeros(m + len(plant.outputs), point.vector.dtype)
+    nothing = jnp.zeros(m + (p if mixtures is None else len(mixtures)), point.vector.dtype)
     slopes, values = jax.jacfwd(opened, has_aux=True)(jnp.concatenate([point.vector, nothing]))
-    return Linearized(*values, *slopes)
+    return Linearized(*values, *slopes, point.vector)
 
 
 def plant_size(plant: Plant) -> int:

@@ -67,7 +67,8 @@ def _sizes(policy: Any) -> tuple[int, int]:
 def interface(policy: Any, plant: Plant | None) -> Interface:
     if not (callable(policy) or is_stateful(policy)):
         raise InputError(f"`policy` must be a policy or a function, not a {type(policy).__name__}.")
-    frame = getattr(unwrapped(policy), "frame", None)
+    lens = getattr(unwrapped(policy), "lens", None)
+    frame = getattr(unwrapped(policy), "frame", None) if lens is None else lens.camera
     if plant is not None:
         policy, dt, outputs, inputs = (
             as_policy(policy, plant),

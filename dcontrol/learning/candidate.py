@@ -26,6 +26,9 @@ GOOD_PREDICTION = 0.25
 """The latent model's squared error, over that of guessing that the cost stays as it is."""
 
 
+History = tuple[dict[str, float], ...]
+
+
 @dataclass(frozen=True)
 class Context:
     """What all candidates of one run share."""
@@ -59,7 +62,7 @@ class Snapshot:
     near: float
     prediction: float
     inspection: Inspection | None
-    history: tuple[dict[str, float], ...]
+    history: History
     fit: Any = None
 
     @property
@@ -86,7 +89,7 @@ class Candidate:
         self.trainable = context.typed(self._varied(trainable))
         self._optimizer = start_optimizer(self.trainable)
         self._prediction_steps = context.typed(prediction_steps(trainable, context.design))
-        self._history: tuple[dict[str, float], ...] = ()
+        self._history: History = ()
         self._margin_weight, self._cost = 1.0, math.inf
         self.diverged = 0
         memoryless = trainable.actions is not None and trainable.core.encoder.memoryless

@@ -105,6 +105,8 @@ def control_steps(now: Trainable, design: LocalDesign, dt: float, local: float) 
             encoder.blend, gauge=0 * encoder.blend.gauge, narrowness=narrowness
         )
         encoder = dataclasses.replace(encoder, blend=blend)
+    if now.core.lens is not None:
+        encoder = dataclasses.replace(encoder, lens=now.core.lens.step_sizes())
     # Without memory, the action is all that a rollout sees of the readout.
     readout = filled(own.readout, 0.0)
     if isinstance(own, ObserverEncoder):

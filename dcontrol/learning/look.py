@@ -7,6 +7,8 @@ import jax.numpy as jnp
 
 from ..eager import Array, jit
 from ..model.task import Episode, Task
+from ..policies.derivative import unwrapped
+from ..policies.latent_lqr import LatentLQR
 from ..simulation.evaluate import settled
 from ..simulation.program import stage_cost
 from ..simulation.rollout import Moment, noise, rollout
@@ -55,10 +57,10 @@ def look(
     episodes, targets = take((problem.episodes, problem.targets), rows)
     shake = jnp.pad(draws["shake"] * problem.u_scale[None, None], ((_JUDGED, 0), (0, 0), (0, 0)))
     drive = noise(task.plant, jax.random.key(0), len(rows), steps, dtype)
-    drive = jax.tree.map(lambda a: a * draws["loudness"], drive)
+    drive = jax.tree.map(lambda a: a * draws["loudness"] if a.dtype == dtype else a, drive)
 
     def record(now: Moment) -> Any:
-        more = (now.before.policy, now.sample.measured) if latent else None
+        more = (now.before.policy, unwrapped(policy).sensed(now.sample.measured)) if latent else ()
         return now.after.plant.x, now.sample.u, stage_cost(task, now), now.alive, more
 
     result = rollout(
@@ -104,7 +106,9 @@ def look(
 def memory_needed(task: Task, policy: Any) -> float:
     """About how many bytes the records of two looks side by side take, with their copies."""
     state = jax.eval_shape(lambda: policy.init(jnp.zeros(len(task.plant.outputs))))
-    signals = len(task.plant.states + task.plant.inputs + task.plant.outputs) + 2
+    core = unwrapped(policy)
+    recorded = core.frame.outputs if isinstance(core, LatentLQR) else task.plant.outputs
+    signals = len(task.plant.states + task.plant.inputs + recorded) + 2
     size = signals + sum(leaf.size for leaf in jax.tree.leaves(state))
     return 16.0 * size * task.horizon * (_JUDGED + _SHAKEN)
 

@@ -1,6 +1,6 @@
 """The rollout loss: the cost of a batch of episodes, with gradients that survive bad ones."""
 
-import dataclasses
+import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -53,9 +53,10 @@ _leaky.defvjp(
 )
 
 
-class _OpenFrame(Frame):
-    def limit(self, u: Array) -> Array:
-        return u
+@functools.cache
+def _opened(kind: type[Frame]) -> type[Frame]:
+    """That kind of frame, but leaving the input unlimited."""
+    return type(f"Open{kind.__name__}", (kind,), {"limit": lambda _, u: u})
 
 
 class _Leaking(Policy):
@@ -69,8 +70,8 @@ class _Leaking(Policy):
         core = unwrapped(policy)
         if not isinstance(core, Framed):
             return policy
-        fields = {f.name: getattr(core.frame, f.name) for f in dataclasses.fields(Frame)}
-        return rewrapped(policy, _Leaking(changed(core, frame=_OpenFrame(**fields)), leak))
+        frame = _opened(type(core.frame))(**core.frame.parts())
+        return rewrapped(policy, _Leaking(changed(core, frame=frame), leak))
 
     def init(self, y: Any) -> Any:
         return self.inner.init(y), jnp.array(self.inner.goal.u.astype(y.dtype))

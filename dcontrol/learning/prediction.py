@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from ..eager import Array
-from ..policies.derivative import unwrapped
+from ..policies.derivative import rewrapped, unwrapped
 
 STEPS = 8
 _CONSISTENCY = 0.05
@@ -19,6 +19,7 @@ class Windows(NamedTuple):
     state: Any
     """The policy's state before the first sample."""
     y: Array
+    """The outputs; for pictures, the lens's readings."""
     applied: Array
     """Row k is the input that was sent before measurement k."""
     cost: Array
@@ -29,7 +30,8 @@ class Windows(NamedTuple):
 
 def prediction_loss(policy: Any, windows: Any) -> tuple[Array, tuple[Array, Array, Array]]:
     """The loss; the squared errors of the model and of guessing no change; the costs themselves."""
-    core = unwrapped(policy)
+    core = unwrapped(policy).with_lens(None)
+    policy = rewrapped(policy, core)
 
     def one(window: Windows) -> tuple[Array, ...]:
         def encode(state: Any, row: tuple[Array, Array]) -> tuple[Any, Array]:

@@ -97,7 +97,7 @@ def problem_for(task: Task, design: LocalDesign, seed: int, stabilize: bool) -> 
     tilted = stabilize and np.abs(targets.slope * scale).max() > 1e-6 * model.cost_scale
     to_go = design.P[:n, :n] * model.cost_scale * stabilize
     sensed = model.B @ design.K @ np.linalg.pinv(model.C)
-    upset = model.process + sensed @ model.sensor @ sensed.T
+    upset = model.process + (sensed * model.sensor) @ sensed.T
     late = moments(model.A - model.B @ design.K, model.start, upset, task.horizon * 9 // 10)[-1]
     slack = np.minimum(4 * np.sqrt(np.abs(np.diag(late)[:n])), 1) * scale[:n]
     return Problem(task, episodes, targets, scale[:n], scale[n:], to_go, slack, bool(tilted))

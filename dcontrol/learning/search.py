@@ -15,7 +15,7 @@ import numpy as np
 from ..simulation import cores
 from .candidate import GOOD_PREDICTION, Candidate, Context, Snapshot
 from .coordinates import Trainable
-from .recipes import GENTLE, ROUNDS, Recipe, refinements
+from .recipes import ADAPTING, GENTLE, ROUNDS, Recipe, refinements
 
 _HOME = 0.97
 _EXTENSIONS = 3
@@ -66,6 +66,17 @@ class Search:
             leader = self.extend(
                 leader, self.best.near > 0.3 and not self._settles(self.best, begun)
             )
+        return self.best
+
+    def adapt(self, start: Trainable) -> Snapshot:
+        """Go on, briefly and gently, with a policy that has found its way on a like task."""
+        leader = self._race("Adapting", self._new(start, ADAPTING), 4, cooling=True)[0]
+        for _ in range(_EXTENSIONS):
+            if self.best.acceptable and self.best.near >= _HOME:
+                break
+            field = [leader.branch(recipe, next(self._seeds)) for recipe in ADAPTING]
+            self._all += field
+            leader = self._race("Extending", field, 4, cooling=True)[0]
         return self.best
 
     def extend(self, leader: Candidate, pull: bool) -> Candidate:

@@ -1,6 +1,8 @@
 """One training run: prepare the search, see it through, and judge what it found."""
 
+import contextlib
 import dataclasses
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,16 +16,19 @@ from ..analysis.margins import margins
 from ..eager import cast, default_float
 from ..errors import Error, InputError
 from ..model.episodes import require_goal
-from ..model.policy import as_given, as_policy
+from ..model.policy import as_given, as_policy, prepared
 from ..model.task import Task
-from ..policies.latent_lqr import LatentLQR
+from ..policies.derivative import unwrapped
+from ..policies.latent_lqr import LatentLQR, shows_pictures
 from ..policies.local_design import local_design
+from ..policies.sketch import Sketch
 from ..simulation import cores
 from ..simulation.evaluate import judge
 from ..simulation.program import compile
-from .candidate import Context, Snapshot
+from .candidate import Context, History, Snapshot
 from .checkpoints import Checkpoints
 from .coordinates import Trainable
+from .focus import focused
 from .inspection import Inspector
 from .look import memory_needed
 from .problem import fits_float32, problem_for
@@ -51,7 +56,11 @@ class Session:
         self, task: Task, policy: Any, seed: int, options: Options, folder: Path | None
     ) -> None:
         self._task, self._seed, self._options = task, seed, options
-        self.checkpoints, self._design = Checkpoints(folder), local_design(task, integral=False)
+        self.checkpoints, self._folder = Checkpoints(folder), folder
+        policy = LatentLQR(task, seed=seed) if policy is None and shows_pictures(task) else policy
+        self._sketch = _sketch_for(task, policy)
+        plain = task if self._sketch is None else self._sketch.task
+        self._design = local_design(plain, integral=False)
         if options.stabilize:
             require_goal(task)
             if self._design.obstacle:
@@ -76,22 +85,46 @@ class Session:
 
     def run(self, report: Report) -> Run:
         """The result. After Ctrl-C it is the best so far, and is marked as interrupted."""
+        start, history = self._start, ()
+        if self._sketch is not None:
+            start, history = self._prepared(self._sketch, report)
+        with self._searching(start, report) as search:
+            try:
+                return self._searched(search, start, history)
+            except KeyboardInterrupt:
+                if not search.has_begun:
+                    raise
+                run = self._concluded(search.best, search, history)
+                return dataclasses.replace(run, interrupted=True)
+
+    def _prepared(self, sketch: Sketch, report: Report) -> tuple[Any, History]:
+        """A policy on pictures that knows its way: it is found on readings, which cost little."""
+        seed, options, blind = self._seed, self._options, self._start.with_lens(None)
+        rehearsal = Session(sketch.task, blind, seed, options, self._folder)
+        with rehearsal._searching(blind, report) as search:
+            best = search.run(Trainable.of(blind, self._design))
+            blind = prepared(best.trainable.finished())
+        report("Focusing", 0.0, best)
+        lens = focused(sketch, blind, self._start.lens, seed, options.effort, self.checkpoints)
+        return blind.with_lens(lens), best.history
+
+    @contextlib.contextmanager
+    def _searching(self, start: Any, report: Report) -> Iterator[Search]:
+        """A new search, with JAX in the precision that it needs."""
         design, options = self._design, self._options
-        program = compile(self._task, self._start)
+        program = compile(self._task, start)
         problem = problem_for(program.task, design, self._seed, options.stabilize)
+        if self._sketch is not None:
+            slack = np.where(self._sketch.scenery, np.inf, problem.slack)
+            problem = dataclasses.replace(problem, slack=slack)
         wide = default_float() == np.float64 or not fits_float32(problem, design.pace)
         with jax.enable_x64(wide):
             problem = cast(problem, default_float())
             context = Context(
                 problem, design, self._inspector, self.checkpoints, program.side_by_side
             )
-            search = Search(context, self._seed, options.effort, report)
             try:
-                return self._searched(search)
-            except KeyboardInterrupt:
-                if not search.has_begun:
-                    raise
-                return dataclasses.replace(self._concluded(search.best, search), interrupted=True)
+                yield Search(context, self._seed, options.effort, report)
             except (jax.errors.JaxRuntimeError, ValueError) as error:
                 if jax.process_count() == 1 or isinstance(error, Error):
                     raise
@@ -100,9 +133,10 @@ class Session:
                     f"again with the same `out` to resume. The cause: {error}"
                 ) from error
 
-    def _searched(self, search: Search) -> Run:
-        best = search.run(Trainable.of(self._start, self._design))
-        run = self._concluded(best, search)
+    def _searched(self, search: Search, start: Any, earlier: History) -> Run:
+        trainable = Trainable.of(start, self._design)
+        best = search.run(trainable) if self._sketch is None else search.adapt(trainable)
+        run = self._concluded(best, search, earlier)
         for _ in range(2):
             # The search over `vary` can find a case between those that training has watched.
             found = run.margins if best.acceptable else None
@@ -111,10 +145,10 @@ class Session:
                 break
             self._inspector.watch(missed[0].params)
             best = search.again()
-            run = self._concluded(best, search)
+            run = self._concluded(best, search, earlier)
         return run
 
-    def _concluded(self, best: Snapshot, search: Search) -> Run:
+    def _concluded(self, best: Snapshot, search: Search, earlier: History) -> Run:
         task, policy = self._task, as_given(best.trainable.finished())
         jobs = [
             lambda: judge(task, policy, 1000, 2**31 + self._seed),
@@ -125,6 +159,24 @@ class Session:
         inspector = self._inspector
         if inspector and found and found.offset is not None and not inspector.is_near(found.offset):
             problems.append(f"The loop is not stable at the goal: it rests {found.offset} away")
-        history = {name: np.array([row[name] for row in best.history]) for name in best.history[0]}
+        done = earlier[-1]["step"] if earlier else 0
+        rows = [*earlier[:-1], *(row | {"step": done + row["step"]} for row in best.history)]
+        history = {name: np.array([row[name] for row in rows]) for name in rows[0]}
         outcome = (evaluation, found, tuple(problems), response, goals, best.fit)
         return Run(policy, history, *outcome, search.diverged, self._seed)
+
+
+def _sketch_for(task: Task, policy: Any) -> Sketch | None:
+    """The task as the policy's lens reads it, if it has one."""
+    core = unwrapped(policy)
+    if not isinstance(core, LatentLQR) or core.lens is None:
+        return None
+    if core is not policy:
+        raise InputError("A derivative of pixels cannot be trained. Train the latent LQR alone.")
+    sketch = Sketch.of(task)
+    if sketch.task.plant.outputs != core.frame.outputs:
+        raise InputError(
+            f"`policy` reads {core.frame.outputs} from its pictures, but this task's show "
+            f"{sketch.task.plant.outputs}. Make a new policy for it."
+        )
+    return sketch

@@ -66,7 +66,7 @@ def find(
 def _at_state(problem: Problem, state: Any) -> trim.Equilibrium:
     """The equilibrium at `state`, or next to it if that was typed with few digits."""
     plant, starts = problem.plant, problem.starts
-    rows = np.eye(len(plant.states + plant.inputs + plant.outputs))[: len(state)]
+    rows = np.eye(len(state), len(plant.states + plant.inputs + plant.outputs))
     exact = trim.search(plant, state, None, rows, state)
     if not is_eager() or exact.ok:
         return exact

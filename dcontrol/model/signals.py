@@ -13,6 +13,9 @@ import numpy as np
 from .. import checks
 from ..errors import InputError
 
+WIDE = 64
+"""Beyond this many outputs, no array may have a row and a column for each, as pixels are many."""
+
 
 def wrap(difference: Any, is_angle: np.ndarray) -> Any:
     """The difference with its angles brought into [-pi, pi)."""

@@ -43,7 +43,7 @@ def selection(plant: Plant, values: Mapping[str, Any], argument: str) -> tuple[n
         raise InputError(f"`{argument}` must be a dict from signal names to values.")
     names = plant.states + plant.inputs + plant.outputs
     checks.known(values, names, argument)
-    rows = np.eye(len(names))[[names.index(name) for name in values]]
+    rows = 1.0 * np.equal.outer([names.index(name) for name in values], np.arange(len(names)))
     targets = [checks.vector(v, 1, f"{argument}[{name!r}]")[0] for name, v in values.items()]
     return rows, checks.real(targets, argument)
 

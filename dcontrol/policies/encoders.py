@@ -6,7 +6,9 @@ the loop's linearisation there depends on the linear part alone.
 """
 
 import abc
-from dataclasses import dataclass
+import math
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -16,13 +18,15 @@ import scipy.linalg
 
 from .. import checks
 from ..eager import Array
+from ..errors import InputError
 from ..io.archive import stored
 from ..model.function import UserFunction
 from .frame import Frame, Seen
-from .local_design import LocalDesign, equilibria, filter_noise
+from .lens import Lens
+from .local_design import LocalDesign, equilibria, filter_gain, filter_noise
 from .network import Trunk
 
-__all__ = ["Observer", "Static", "Window"]
+__all__ = ["Image", "Observer", "Static", "Window"]
 
 
 class Evidence(NamedTuple):
@@ -158,6 +162,9 @@ class ObserverEncoder(Encoder):
     def memoryless(self) -> bool:
         return False
 
+    def parts(self) -> tuple[tuple[Array, ...], Blend, Array, tuple[float, ...]]:
+        return self.readout, self.blend, self.at_rest, self.rates
+
     def init(self, frame: Frame, y: Array) -> Any:
         return y
 
@@ -169,6 +176,17 @@ class ObserverEncoder(Encoder):
         context = jnp.concatenate([change, 0.3 * jnp.tanh(now.prior), now.last_input])
         linear = jnp.concatenate([now.prior, now.seen.error, now.integral])
         return now.y, self.blend(now, linear, context)
+
+
+@stored
+class ImageEncoder(ObserverEncoder):
+    """An observer whose output, and whose policy's frame, are the readings of a lens."""
+
+    lens: Lens
+
+    @staticmethod
+    def of(observer: ObserverEncoder, lens: Lens) -> "ImageEncoder":
+        return ImageEncoder(*observer.parts(), lens)
 
 
 @stored
@@ -237,12 +255,41 @@ class Observer:
     def build(self, setting: Setting) -> ObserverEncoder:
         model, embed = setting.design.model, setting.embed
         (p, size), m = model.C.shape, model.B.shape[1]
-        *_, gain = filter_noise(setting.design, setting.horizon)
+        _, gain = filter_gain(setting.design, setting.horizon)
         kept = (np.eye(size) - gain @ model.C) @ np.linalg.pinv(embed)[:size]
         along, outputs = equilibria(model)
         still = along[:size] @ np.linalg.pinv(outputs, 1e-6)
         still = still if np.abs(still).max(initial=0) < 10 else np.zeros_like(still)
-        rest = np.linalg.pinv(model.C, 1e-6) @ (np.eye(p) - model.C @ still)
+        back = np.linalg.pinv(model.C, 1e-6)
+        rest = back - back @ model.C @ still
         at_rest = embed[:, :size] @ (still + rest)
         readout, blend = setting.parts(np.hstack([kept, gain]), p + len(embed) + m)
         return ObserverEncoder(readout, blend, at_rest, tuple(setting.rates.tolist()))
+
+
+@dataclass(frozen=True)
+class Image:
+    """Reduce each picture to a few readings with a network, and run an `Observer` on those.
+
+    Args:
+        shape: the picture's, only to be checked against the plant. Pixels may come in any order.
+        hidden: the widths of that network's hidden layers.
+    """
+
+    shape: Sequence[int] | None = None
+    _: KW_ONLY
+    hidden: Sequence[int] = (48, 48)
+
+    def __post_init__(self) -> None:
+        for name, sizes in (("hidden", self.hidden), ("shape", self.shape or (1,))):
+            if not isinstance(sizes, Sequence) or not sizes:
+                raise InputError(f"`{name}` must be sizes, such as (32, 32), not {sizes!r}.")
+            for size in sizes:
+                checks.count(size, name)
+
+    def check(self, pixels: int) -> None:
+        if self.shape and math.prod(self.shape) != pixels:
+            raise InputError(
+                f"`shape` = {tuple(self.shape)} makes {math.prod(self.shape)} pixels, but the "
+                f"plant has {pixels} outputs."
+            )

@@ -1,6 +1,6 @@
 """The fixed part of a trained policy: between the plant's raw signals and scaled deviations."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -11,7 +11,7 @@ from ..eager import Array
 from ..errors import InputError
 from ..io.archive import stored
 from ..model.policy import Goal, Policy
-from ..model.signals import Constants, Signals, clip, wrap
+from ..model.signals import WIDE, Constants, Signals, clip, wrap
 from ..model.task import Task
 from .local_design import LocalDesign
 
@@ -54,9 +54,11 @@ class Frame(Constants):
         if task.references is not None:
             half = np.asarray(task.references.high - task.references.low) / 2 / model.y_scale
             set_points = np.eye(len(y))[half > 0] / half[half > 0, None]
-        moves = np.where(np.abs(design.moves) > 1e-10, design.moves, 0)
+        moves = design.moves if len(y) > WIDE else design.moves @ design.held
+        moves = np.where(np.abs(moves) > 1e-10, moves, 0)
         plain = Frame.unscaled(plant.signals, plant.dt, Goal(x, u, y, plant.states), moves)
-        return replace(plain, y_scale=model.y_scale, u_scale=model.u_scale, set_points=set_points)
+        frame = replace(plain, y_scale=model.y_scale, u_scale=model.u_scale, set_points=set_points)
+        return WideFrame(**frame.parts(), held=design.held) if len(y) > WIDE else frame
 
     @staticmethod
     def unscaled(signals: Signals, dt: float, goal: Goal, moves: np.ndarray) -> "Frame":
@@ -66,6 +68,10 @@ class Frame(Constants):
             dt, goal, *names, *scales, *limits, signals.output_angles, moves, np.zeros((0, p))
         )
 
+    def parts(self) -> dict[str, Any]:
+        """The fields, by name."""
+        return {field.name: getattr(self, field.name) for field in fields(self)}
+
     def retimed(self, dt: float) -> "Frame":
         return replace(self, dt=dt)
 
@@ -74,12 +80,7 @@ class Frame(Constants):
         return len(self.angles) + int(self.angles.sum())
 
     def measurement(self, y: Any, name: str = "y") -> Array:
-        y = jnp.asarray(y)
-        if y.shape != self.y_scale.shape and (y.shape, self.y_scale.shape) != ((), (1,)):
-            raise InputError(
-                f"`{name}` must hold the outputs {self.outputs}, but has shape {y.shape}."
-            )
-        return y.reshape(-1).astype(jnp.result_type(y, 1.0))
+        return as_outputs(y, self.outputs, name)
 
     def difference(self, y: Array, other: Any) -> Array:
         """`y - other`, with angles wrapped, scaled."""
@@ -91,7 +92,7 @@ class Frame(Constants):
         shift = jnp.zeros_like(y)
         if reference is not None:
             moved = self.difference(_like(self.measurement(reference, "reference"), y), wanted)
-            holding, shift = jnp.split(_like(self.moves, y) @ moved, [m])
+            holding, shift = jnp.split(self._equilibrium(moved), [m])
             set_point = _like(self.set_points, y) @ moved
             wanted = _like(wanted, y) + shift * _like(self.y_scale, y)
         error = smooth = self.difference(y, wanted)
@@ -104,6 +105,9 @@ class Frame(Constants):
             smooth = jnp.stack(parts)
         return Seen(error, smooth, holding, shift, set_point)
 
+    def _equilibrium(self, moved: Array) -> Array:
+        return _like(self.moves, moved) @ moved
+
     def deviation(self, u: Array) -> Array:
         """An input as a scaled deviation from the one that holds the goal."""
         return (u - _like(self.goal.u, u)) * _like(1 / self.u_scale, u)
@@ -113,6 +117,17 @@ class Frame(Constants):
 
     def limit(self, u: Array) -> Array:
         return clip(u, self.low, self.high)
+
+
+@stored
+@dataclass(frozen=True, eq=False)
+class WideFrame(Frame):
+    """For many outputs: `moves` has a column for each combination of them that can be held."""
+
+    held: np.ndarray
+
+    def _equilibrium(self, moved: Array) -> Array:
+        return super()._equilibrium(_like(self.held, moved) @ moved)
 
 
 class Framed(Policy):
@@ -135,6 +150,16 @@ class Framed(Policy):
     @property
     def angles(self) -> np.ndarray:
         return self.frame.angles
+
+
+def as_outputs(y: Any, outputs: tuple[str, ...], name: str) -> Array:
+    """`y` as a vector of floats, once it is known to have a value for each output."""
+    y = jnp.asarray(y)
+    if y.shape != (len(outputs),) and (y.shape, len(outputs)) != ((), 1):
+        wanted = f"the outputs {outputs}"
+        wanted = wanted if len(outputs) <= WIDE else f"{len(outputs)} outputs as one vector"
+        raise InputError(f"`{name}` must hold {wanted}, but has shape {y.shape}.")
+    return y.reshape(-1).astype(jnp.result_type(y, 1.0))
 
 
 def _like(value: Any, other: Array) -> Any:

@@ -16,14 +16,16 @@ from ..errors import InputError
 from ..io.archive import stored
 from ..linear.dense import module, product, solve
 from ..model.function import UserFunction
-from ..model.policy import changed
-from ..model.signals import excess
+from ..model.policy import Goal, changed
+from ..model.signals import WIDE, excess
 from ..model.task import Task
 from . import encoders, latent_model
 from .frame import Frame, Framed
 from .integral import IntegralAction
 from .latent_model import LatentModel
+from .lens import Lens
 from .local_design import LocalDesign, local_design
+from .sketch import Sketch
 
 _SPARE = 12
 """Latent coordinates beyond the plant's own, for what is nonlinear in its dynamics and cost."""
@@ -45,8 +47,9 @@ class LatentLQR(Framed):
 
     Args:
         latent: the size of z. By default the plant's order plus 12.
-        encoder: `encoders.Static()`, `Window(length)` or `Observer()`, or a function or Equinox
-            module `y -> z`. By default Static if the output gives the state, else Observer.
+        encoder: `encoders.Static()`, `Window(length)`, `Observer()` or `Image()`, or a function
+            or Equinox module `y -> z`. By default Image for many outputs of a few states, Static
+            if the output gives the state, else Observer.
         integral: integral action. By default on where the holding input moves between episodes.
         hidden: the widths of the encoder's hidden layers.
     """
@@ -68,8 +71,14 @@ class LatentLQR(Framed):
         hidden: Sequence[int] = (48, 48),
         seed: int = 0,
     ) -> None:
+        rng, lens = np.random.default_rng(checks.count(seed, "seed", least=0)), None
+        encoder = encoders.Image() if encoder is None and shows_pictures(task) else encoder
+        if isinstance(encoder, encoders.Image):
+            sketch = Sketch.of(task)
+            encoder.check(len(task.plant.outputs))
+            lens = Lens.of(sketch, encoder.hidden, rng)
+            task, encoder = sketch.task, encoders.Observer()
         design = local_design(task, integral)
-        rng = np.random.default_rng(checks.count(seed, "seed", least=0))
         self.frame, self.integral = Frame.of(task, design), IntegralAction.of(design)
         self.cost_scale, self.model_dt = design.model.cost_scale, task.plant.dt
         encoder = _default_encoder(design) if encoder is None else encoder
@@ -86,7 +95,33 @@ class LatentLQR(Framed):
         # A cross term in the cost, or a small z, makes K differ from the design's.
         wanted = design.K @ np.linalg.pinv(embed)
         built = with_actions(built, model.solved().gain, [wanted @ p for p in built.readout])
+        built = built if lens is None else encoders.ImageEncoder.of(built, lens)
         self.encoder, self.model = jax.tree.map(jnp.asarray, cast((built, model), default_float()))
+
+    @property
+    def lens(self) -> Lens | None:
+        """What turns a picture into the few outputs that the frame and the encoder work on."""
+        return self.encoder.lens if isinstance(self.encoder, encoders.ImageEncoder) else None
+
+    @property
+    def goal(self) -> Goal:
+        return self.frame.goal if self.lens is None else self.lens.camera.goal
+
+    @property
+    def angles(self) -> np.ndarray:
+        return self.frame.angles if self.lens is None else np.zeros(len(self.goal.y), bool)
+
+    def sensed(self, y: Any, name: str = "y") -> Array:
+        """An output, checked, as the frame takes it."""
+        return self.frame.measurement(y, name) if self.lens is None else self.lens.read(y, name)
+
+    def with_lens(self, lens: Lens | None) -> "LatentLQR":
+        """The same law behind another lens, or on the readings themselves."""
+        encoder: Any = self.encoder
+        if self.lens is not None:
+            encoder = encoders.ObserverEncoder(*encoder.parts())
+        encoder = encoder if lens is None else encoders.ImageEncoder.of(encoder, lens)
+        return changed(self, encoder=encoder)
 
     def _plain(self) -> LatentModel:
         return cast(self.model, np.float64) if is_concrete(self.model) else self.model
@@ -114,7 +149,7 @@ class LatentLQR(Framed):
         return self.model.solved().gain * self.frame.u_scale[:, None]
 
     def init(self, y: Any) -> LatentState:
-        y = self.frame.measurement(y)
+        y = self.sensed(y)
         encoder = cast(self.encoder, y.dtype)
         return LatentState(
             encoder.guess(self.frame.see(y, None).error),
@@ -127,8 +162,8 @@ class LatentLQR(Framed):
     def step(
         self, state: LatentState, y: Any, reference: Any = None, applied: Any = None
     ) -> tuple[LatentState, Array]:
-        y = self.frame.measurement(y)
-        reference, applied = (a if a is None else jnp.asarray(a) for a in (reference, applied))
+        y, applied = self.sensed(y), None if applied is None else jnp.asarray(applied)
+        reference = None if reference is None else self.sensed(reference, "reference")
         return _step(self, self.model.solved(), state, y, reference, applied)
 
     def replace(self, *, dt: float) -> "LatentLQR":
@@ -161,13 +196,15 @@ class LatentLQR(Framed):
     def model_inputs(self, inputs: Array, reference: Any) -> Array:
         """Plant inputs as the latent model takes them."""
         frame = self.frame
+        reference = None if reference is None else self.sensed(reference, "reference")
         holding = frame.see(frame.goal.y.astype(inputs.dtype), reference).holding
         return jax.vmap(lambda u: frame.deviation(frame.limit(u)) - holding)(inputs)
 
     def __repr__(self) -> str:
+        outputs = self.frame.outputs if len(self.goal.y) <= WIDE else len(self.goal.y)
         return (
             f"LatentLQR({type(self.encoder).__name__}, latent={self.model.A.shape[-1]}, "
-            f"integrals={self.integral.size}, dt={self.dt:g}, outputs={self.frame.outputs}, "
+            f"integrals={self.integral.size}, dt={self.dt:g}, outputs={outputs}, "
             f"inputs={self.frame.inputs})"
         )
 
@@ -216,6 +253,12 @@ def with_actions(encoder: encoders.Encoder, gain: Any, actions: Sequence[Any]) -
         for part, action in zip(encoder.readout, actions, strict=True)
     )
     return dataclasses.replace(encoder, readout=readout)
+
+
+def shows_pictures(task: Any) -> bool:
+    if not isinstance(task, Task) or task.references is not None:
+        return False
+    return len(task.plant.outputs) > max(WIDE, 8 * len(task.plant.states))
 
 
 def _default_encoder(design: LocalDesign) -> Any:

@@ -10,6 +10,7 @@ from ..eager import is_eager, jit
 from ..errors import InputError, SolveError
 from ..linear.diagnosis import unreachable_mode
 from ..linear.riccati import dare
+from ..model.signals import WIDE
 from ..model.task import Task
 from .local_model import LocalModel, first_model, sample_episodes, with_cost
 
@@ -22,7 +23,7 @@ class LocalDesign:
     """An LQR on the state of `model` followed by the integrals of `integrated @ y`.
 
     `Q` is the cost's own weight; `extra` is added to its diagonal to make the loop settle.
-    `moves` maps a change of the wanted output to that of the equilibrium's (u, y).
+    `moves @ held` maps a change of the wanted output to that of the equilibrium's (u, y).
     `obstacle` says why no controller can stabilise the plant, if that is so.
     """
 
@@ -36,6 +37,7 @@ class LocalDesign:
     P: np.ndarray
     integrated: np.ndarray
     moves: np.ndarray
+    held: np.ndarray
     obstacle: str | None
 
     @property
@@ -91,7 +93,7 @@ def _regulator(model: LocalModel, integrated: np.ndarray, horizon: int) -> Local
         extra = np.concatenate([np.full(size, state_weight), np.full(count, integral_weight)])
         solution = dare(A, B, Q + np.diag(extra), R, S)
         K, P = np.asarray(solution.K), np.asarray(solution.P)
-        return LocalDesign(model, A, B, Q, R, extra, K, P, integrated, np.zeros(0), None)
+        return LocalDesign(model, A, B, Q, R, extra, K, P, integrated, *np.zeros((2, 0)), None)
 
     def fast(design: LocalDesign) -> bool:
         return design.radius**horizon < np.exp(-_DECAYS)
@@ -161,8 +163,8 @@ def local_design(task: Task, integral: bool | None = None) -> LocalDesign:
         except SolveError as error:
             raise InputError(f"The plant cannot be stabilised at its goal. {error}") from error
         along, outputs = equilibria(model)
-        moves = np.vstack([along[len(model.A) :], outputs]) @ np.linalg.pinv(held @ outputs) @ held
-        return replace(_with_unit_integrals(design), moves=moves, obstacle=obstacle)
+        moves = np.vstack([along[len(model.A) :], outputs]) @ np.linalg.pinv(held @ outputs)
+        return replace(_with_unit_integrals(design), moves=moves, held=held, obstacle=obstacle)
 
 
 def _sized_by_response(design: LocalDesign, task: Task) -> LocalModel:
@@ -189,7 +191,7 @@ def _sized_by_response(design: LocalDesign, task: Task) -> LocalModel:
     seen = np.asarray(_outputs(task, episodes.x0)) - np.asarray(task.goal.y)
     flat, moved = np.abs(model.C).max(1) == 0, np.sqrt(np.mean(seen**2, 0))
     y = np.where(flat & (moved > 0), moved / model.y_scale, 1)
-    return replace(model, y_scale=model.y_scale * y, sensor=model.sensor / np.outer(y, y))
+    return replace(model, y_scale=model.y_scale * y, sensor=model.sensor / y**2)
 
 
 @jit
@@ -212,14 +214,29 @@ def _with_unit_integrals(design: LocalDesign) -> LocalDesign:
 
 
 def filter_noise(design: LocalDesign, horizon: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The process and sensor covariances to design an estimator for, and its filter gain.
+    """The process and sensor covariances to design an estimator for, and its filter gain."""
+    W, L = filter_gain(design, horizon)
+    return W, np.diag(_sensor_variances(design.model)), L
+
+
+def _sensor_variances(model: LocalModel) -> np.ndarray:
+    return model.sensor + 0.003**2
+
+
+def filter_gain(design: LocalDesign, horizon: int) -> tuple[np.ndarray, np.ndarray]:
+    """The process covariance to design an estimator for, and its filter gain.
 
     The plant's own noise may be zero, so some is added: as much as gives the least cost from
     unknown starts, with sensors that are taken to be good to 0.3% of their range at best.
     """
     model = design.model
     A, B, C, size = model.A, model.B, model.C, len(model.A)
-    V = model.sensor + 0.003**2 * np.eye(len(C))
+    variances, summary = _sensor_variances(model), None
+    if len(C) > WIDE:
+        # Many outputs tell no more of the state than one combination of them for each state.
+        directions, C = np.linalg.qr(C / np.sqrt(variances)[:, None])
+        variances, summary = np.ones(len(C)), directions.T / np.sqrt(variances)
+    V = np.diag(variances)
     K, options = design.K[:, :size], []
     for level in np.logspace(-3, 0, 7):
         W = model.process + level**2 * (B @ B.T + design.pace**2 * np.eye(size))
@@ -238,4 +255,4 @@ def filter_noise(design: LocalDesign, horizon: int) -> tuple[np.ndarray, np.ndar
         slow = max(1.0, _radius(A @ kept) ** horizon * np.exp(_DECAYS)) ** 0.02
         options.append((slow * (np.sum(model.H * (signals @ total @ signals.T)) + jitter), W, L))
     _, W, L = min(options, key=lambda option: option[0])
-    return W, V, L
+    return W, L if summary is None else L @ summary

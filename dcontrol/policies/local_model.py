@@ -22,7 +22,8 @@ class LocalModel:
     """`x' = A x + B u`, `y = C x`, with the stage cost `v'H v + slope'v + level` of v = (x, u).
 
     The state includes the inputs that the plant still holds. Deviations from the goal are divided
-    by the scales, and the cost by `cost_scale`. `start`, `process` and `sensor` are second moments.
+    by the scales, and the cost by `cost_scale`. `start` and `process` are second moments, and
+    `sensor` holds each output's variance.
     """
 
     A: np.ndarray
@@ -57,7 +58,7 @@ class LocalModel:
             self.level / cost,
             self.start / np.outer(x, x),
             self.process / np.outer(x, x),
-            self.sensor / np.outer(y, y),
+            self.sensor / y**2,
             self.x_scale * x,
             self.u_scale * u,
             self.y_scale * y,
@@ -132,7 +133,7 @@ def first_model(task: Task) -> LocalModel:
     x = np.where(x > 0, x, effect @ u)
     x[n:] = np.tile(u, plant.signals.held)
     ones = (np.ones(size), np.ones(m), np.ones(len(C)))
-    sensor = np.diag(plant.signals.sensor_noise**2)
+    sensor = plant.signals.sensor_noise**2
     no_cost = (np.zeros((size + m,) * 2), np.zeros(size + m), 0.0)
     raw = LocalModel(A, B, C, *no_cost, start, process, sensor, *ones, 1.0, holding)
     return with_cost(raw.rescaled(np.where(x > 0, x, 1), u), task)

@@ -13,7 +13,7 @@ from .. import checks
 from ..eager import Array, default_float, jit, precise
 from ..model import episodes as drawing
 from ..model.policy import as_policy
-from ..model.signals import wrap
+from ..model.signals import WIDE, wrap
 from ..model.task import Task
 from .program import compile, stage_cost
 from .rollout import noise
@@ -67,6 +67,9 @@ def _judge(task: Task, policy: Any, seed: Any, count: int) -> tuple[Evaluation, 
     paths, total = traced(task.plant, policy, episodes, drive, task.goal.u, task.horizon, score)
     shares = (settled(task, paths.x, goals, paths.ok), ~paths.ok)
     cost = jnp.where(paths.ok, total, jnp.inf).mean()
+    if len(task.plant.outputs) > WIDE:  # The few run again, so that no other's outputs are kept.
+        again = jax.tree.map(lambda a: a[:_SHOWN], (episodes, drive))
+        paths = traced(task.plant, policy, *again, task.goal.u, task.horizon)[0]
     few = (a[:_SHOWN] for a in (paths.x, paths.u, paths.y, paths.ok))
     shown = Trajectory(paths.t, *few, signals=paths.signals)
     return Evaluation(cost, *(share.mean(dtype=dtype) for share in shares)), shown, goals[:_SHOWN]

@@ -10,6 +10,7 @@ import numpy as np
 from ..compiler.scan import batch_scan
 from ..eager import Array, cast
 from ..model.plant import Plant
+from ..model.signals import WIDE
 from ..model.task import Episode
 from . import loop as closed
 
@@ -21,12 +22,20 @@ class Drive(NamedTuple):
     """What acts on the loop from outside. Each is None or has shape (batch, steps, size)."""
 
     sensor: Any = None
+    """The noise itself, or its `Seeds`."""
     process: Any = None
     exploration: Any = None
     """Added to the policy's input before the limits. The policy is told the result."""
     disturbance: Any = None
     """Added after the limits. The policy is not told."""
     reference: Any = None
+
+
+class Seeds(NamedTuple):
+    """Stands for the noise of many sensors, which is drawn a sample at a time to save memory."""
+
+    key: Array
+    loudness: Array
 
 
 class Moment(NamedTuple):
@@ -57,8 +66,20 @@ def noise(plant: Plant, key: Any, batch: int, steps: int, dtype: Any) -> Drive:
         unit = jax.random.normal(key, (batch, steps, len(deviation)), jnp.float32)
         return unit.astype(dtype) * np.asarray(deviation, dtype)[None, None]
 
-    first, second = jax.random.split(key)
-    return Drive(draw(first, plant.signals.sensor_noise), draw(second, plant.signals.process_noise))
+    (first, second), signals = jax.random.split(key), plant.signals
+    process = draw(second, signals.process_noise)
+    if len(plant.outputs) <= WIDE or not signals.sensor_noise.any():
+        return Drive(draw(first, signals.sensor_noise), process)
+    keys = jax.random.bits(first, (batch, steps, 2), jnp.uint32)
+    return Drive(Seeds(keys, jnp.ones((batch, steps), dtype)), process)
+
+
+def _sensing(plant: Plant, term: Any) -> closed.Tap:
+    if isinstance(term, Seeds):
+        deviation = np.asarray(plant.signals.sensor_noise, term.loudness.dtype)
+        key = jax.random.wrap_key_data(term.key, impl="threefry2x32")
+        term = jax.random.normal(key, deviation.shape, jnp.float32) * deviation * term.loudness
+    return _adding(term)
 
 
 def _adding(term: Array | None) -> closed.Tap:
@@ -94,13 +115,13 @@ def rollout(
         return plant.replace(params=episode.params) if episode.params else plant
 
     def begin(episode: Episode, held: Array, sensor: Any) -> closed.Loop:
-        return closed.begin(plant_for(episode), policy, episode.x0, held, _adding(sensor))
+        return closed.begin(plant_for(episode), policy, episode.x0, held, _sensing(plant, sensor))
 
     def step(fixed: Any, carry: Any, now: Drive) -> tuple[Any, Any]:
         (episode, extra), (before, last, total, alive) = fixed, carry
         reference = episode.reference if now.reference is None else now.reference
         taps = closed.Taps(
-            _adding(now.sensor),
+            _sensing(plant, now.sensor),
             lambda u: _adding(now.exploration)(at_command(u)),
             _adding(now.disturbance),
             _adding(now.process),
@@ -119,7 +140,7 @@ def rollout(
 
     batch = len(episodes.x0)
     held = jnp.broadcast_to(jnp.asarray(held, dtype), (batch, len(plant.inputs)))
-    first = jax.vmap(begin)(episodes, held, None if drive.sensor is None else drive.sensor[:, 0])
+    first = jax.vmap(begin)(episodes, held, jax.tree.map(lambda a: a[:, 0], drive.sensor))
     (last, _, total, ok), records = batch_scan(
         step,
         (episodes._replace(x0=None), extra),

@@ -1,0 +1,180 @@
+"""A task that is seen through pictures, restated with the few readings that its pictures give."""
+
+import dataclasses
+from dataclasses import dataclass
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import scipy.linalg
+
+from ..eager import Array, is_eager, jit, to_numpy
+from ..errors import InputError
+from ..model.function import UserFunction
+from ..model.plant import Plant
+from ..model.policy import changed
+from ..model.signals import wrap
+from ..model.task import Episode, Task
+from ..model.trim import Equilibrium
+from .local_model import sample_episodes
+
+_EPISODES = 128
+_PRECISION = 0.004
+"""The least error of a reading that is planned for, as a share of its range."""
+_WASTE = 3.0
+"""How many times more of the pixels' noise a lens lets through than the best estimate would."""
+
+
+@dataclass(frozen=True)
+class Sketch:
+    """`task` is `original` with the output `rows @ x`, and with its scenery at rest.
+
+    Attributes:
+        rows: the combinations of states that show in the picture and matter to the cost.
+        scenery: which states the cost does not depend on, even through other states.
+        slope: the picture's Jacobian by the state, at the goal.
+        scale: each state's typical distance from the goal.
+        contrast: a pixel's typical distance from its value at the goal.
+    """
+
+    original: Task
+    task: Task
+    rows: np.ndarray
+    scenery: np.ndarray
+    slope: np.ndarray
+    scale: np.ndarray
+    contrast: float
+
+    @staticmethod
+    def of(task: Task) -> "Sketch":
+        if not isinstance(task, Task) or not is_eager():
+            raise InputError("An image encoder needs a dc.Task, outside jit, vmap and grad.")
+        if task.references is not None:
+            raise InputError("An image encoder cannot train on `references`. Give one `goal`.")
+        plant, goal = task.plant, task.goal
+        with jax.enable_x64(True):
+            x = drift(task, sample_episodes(task, _EPISODES)[0], min(task.horizon, 10))
+            x = np.where(np.isfinite(x), x, goal.x)
+            links, costs, slope, contrast = to_numpy(_survey(task, x[:, -1]))
+        away = wrap(x - goal.x, plant.signals.state_angles[None, None])
+        scale = np.sqrt(np.median(np.mean(away**2, 1), 0))
+        scale = np.where(scale > 0, scale, 1)
+        matters = costs
+        for _ in plant.states:
+            matters = matters | links[matters].any(0)
+        rows = _visible(slope * matters, scale)
+        blur = np.linalg.pinv(slope * matters @ np.linalg.pinv(rows)) * plant.signals.sensor_noise
+        noise = np.hypot(_WASTE * np.linalg.norm(blur, axis=1), _PRECISION * np.abs(rows) @ scale)
+        restated = _restated(task, rows, ~matters, noise)
+        return Sketch(task, restated, rows, ~matters, slope, scale, float(contrast))
+
+
+def drift(task: Task, episodes: Episode, steps: int) -> np.ndarray:
+    """The states of these episodes under the plant's own noise and a small random input."""
+    rng, plant = np.random.default_rng(0), task.plant
+    low, high = plant.input_limits
+    size = np.where(np.isfinite(high - low), (high - low) / 8, 1e-2 * (1 + np.abs(task.goal.u)))
+    u = task.goal.u + size * rng.normal(size=(len(episodes.x0), steps, len(size)))
+    noise = plant.signals.process_noise * rng.normal(size=(*u.shape[:2], len(plant.states)))
+    return np.asarray(_drift(task, episodes, u, noise))
+
+
+@jit
+def _drift(task: Task, episodes: Episode, u: Array, noise: Array) -> Array:
+    def one(episode: Episode, u: Array, noise: Array) -> Array:
+        def step(x: Array, row: tuple[Array, Array]) -> tuple[Array, Array]:
+            return task.plant_for(episode).advance(x, task.plant.limit(row[0])) + row[1], x
+
+        return jax.lax.scan(step, episode.x0, (u, noise))[1]
+
+    return jax.vmap(one)(episodes, u, noise)
+
+
+@jit
+def _survey(task: Task, states: Array) -> tuple[Array, ...]:
+    """Which states move which, and which the cost; the picture's slope; and its contrast."""
+    plant, u = task.plant, task.goal.u
+
+    def cost(x: Array) -> Array:
+        return task.stage_cost(x, u, plant.measure(x, u), None)
+
+    def one(x: Array) -> tuple[Array, ...]:
+        away = jnp.mean((plant.measure(x, u) - task.goal.y) ** 2)
+        return jax.jacfwd(plant.f)(x, u) != 0, jax.jacfwd(cost)(x) != 0, away
+
+    links, costs, away = jax.lax.map(one, states)
+    slope = jax.jacfwd(plant.measure)(task.goal.x, u)
+    return links.any(0), costs.any(0), slope, jnp.sqrt(jnp.nanmean(away))
+
+
+def _visible(slope: np.ndarray, scale: np.ndarray) -> np.ndarray:
+    """The fewest combinations of states that explain the slope: where they can be, lone states."""
+    if not (np.isfinite(slope).all() and slope.any()):
+        raise InputError(
+            "At the goal, the picture has no finite, nonzero slope by any state that matters to "
+            "the cost. Draw with soft edges, keep the goal in view, and take no root of zero."
+        )
+    R, order = scipy.linalg.qr(slope * scale, mode="economic", pivoting=True)[1:]  # pyright: ignore
+    rank = int(np.sum(np.abs(np.diag(R)) > 1e-5 * abs(R[0, 0])))
+    rows = np.zeros((rank, len(scale)))
+    rows[:, order] = np.linalg.solve(R[:rank, :rank], R[:rank])
+    rows = np.where(np.abs(rows) > 1e-4, rows, 0) * scale[order[:rank], None] / scale
+    rows = np.where(np.abs(rows - rows.round()) < 1e-9, rows.round(), rows)
+    return rows[np.argsort(order[:rank])]
+
+
+class _Readings(eqx.Module):
+    rows: tuple[tuple[float, ...], ...] = eqx.field(static=True)
+
+    def __call__(self, x: Array, u: Array, params: Any) -> Array:
+        return np.array(self.rows, x.dtype) @ x
+
+
+class _AtRest(eqx.Module):
+    """The plant's own `f`, but with the scenery returning to the goal at once."""
+
+    plant: Plant
+    goal: Array
+    scenery: tuple[bool, ...] = eqx.field(static=True)
+
+    def __call__(self, x: Array, u: Array, params: Any) -> Array:
+        plant, goal = self.plant, jnp.asarray(self.goal, x.dtype)
+        home = goal if plant.integrator is None else (goal - x) / plant.dt
+        return jnp.where(np.array(self.scenery), home, plant.dynamics(x, u, params, dtype=x.dtype))
+
+
+class _PictureCost(eqx.Module):
+    task: Task
+
+    def __call__(self, x: Array, u: Array) -> Array:
+        return self.task.stage_cost(x, u, self.task.plant.measure(x, u), None)
+
+
+def _restated(task: Task, rows: np.ndarray, scenery: np.ndarray, noise: np.ndarray) -> Task:
+    plant, signals = task.plant, task.plant.signals
+    x, u = np.asarray(task.goal.x), np.asarray(task.goal.u)
+    turns = ((rows == 0) | (signals.state_angles & (rows == rows.round()))).all(1)
+    signals = dataclasses.replace(
+        signals,
+        outputs=tuple("+".join(np.array(plant.states)[row != 0]) for row in rows),
+        output_angles=turns,
+        process_noise=signals.process_noise * ~scenery,
+        sensor_noise=noise,
+    )
+    point, dynamics = (x, u, plant.params), plant.dynamics
+    if scenery.any():
+        dynamics = UserFunction(_AtRest(plant, x, tuple(scenery.tolist())), "f", point, x.shape)
+    output = UserFunction(_Readings(tuple(map(tuple, rows.tolist()))), "output", point)
+    tracked = task.tracked
+    if tracked is not None:
+        tracked = np.pad(tracked[:, : len(x) + len(u)], ((0, 0), (0, len(rows))))
+    return changed(
+        task,
+        plant=dataclasses.replace(plant, dynamics=dynamics, output=output, signals=signals),
+        cost=task.cost or UserFunction(_PictureCost(task), "output_cost", (x, u), ()),
+        output_cost=None,
+        goal=Equilibrium(x, u, rows @ x, task.goal.ok, signals),
+        tracked=tracked,
+    )
