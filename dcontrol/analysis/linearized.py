@@ -78,7 +78,7 @@ def linearized(
 
     nothing = jnp.zeros(m + (p if mixtures is None else len(mixtures)), point.vector.dtype)
     slopes, values = jax.jacfwd(opened, has_aux=True)(jnp.concatenate([point.vector, nothing]))
-    return Linearized(*values, *slopes, point.vector)
+    return Linearized(*values, *slopes, before=point.vector)
 
 
 def plant_size(plant: Plant) -> int:

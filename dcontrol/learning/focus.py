@@ -25,7 +25,7 @@ _BATCH = 128
 _STEPS = 6000
 _RATE = 1e-2
 _SMALL = 0.01
-"""An error of the code beyond this counts by its size, not its square: a rare one cannot dominate."""
+"""A larger error of the code counts by its size, not its square, so no rare one dominates."""
 
 
 class Scenes(NamedTuple):
@@ -38,7 +38,7 @@ class Scenes(NamedTuple):
 def focused(
     sketch: Sketch, policy: Any, lens: Lens, seed: int, effort: float, checkpoints: Checkpoints
 ) -> Lens:
-    """A lens like this one, fitted to the states in and around `policy`'s episodes of the sketch."""
+    """A lens like this one, fitted to the states around `policy`'s episodes of the sketch."""
     rng, task = np.random.default_rng([seed, 2**31]), sketch.original
     episodes = cast(sample_episodes(task, _EPISODES, seed)[0], default_float())
     scenes = _scenes(sketch, policy, episodes, max(100, round(_STEPS * effort)), rng)

@@ -28,10 +28,7 @@ class Recipe(NamedTuple):
 GENTLE = (Recipe(rate=3e-3), Recipe(forgetting=2, narrowness=0.03))
 """For a start that already brings the episodes home."""
 
-ADAPTING = (
-    Recipe(rate=5e-3, forgetting=3, settling=0.05, leak=0.0),
-    Recipe(rate=2e-3, forgetting=1, settling=0.05, leak=0.0),
-)
+ADAPTING = Recipe(rate=4e-3, forgetting=2, settling=0.05, leak=0.0)
 """For a start that was trained on readings, and now sees pictures."""
 
 ROUNDS = (

@@ -70,13 +70,12 @@ class Search:
 
     def adapt(self, start: Trainable) -> Snapshot:
         """Go on, briefly and gently, with a policy that has found its way on a like task."""
-        leader = self._race("Adapting", self._new(start, ADAPTING), 4, cooling=True)[0]
-        for _ in range(_EXTENSIONS):
+        # One candidate: on a second thread, glibc's heap grows by gigabytes under large products.
+        field = self._new(start, [ADAPTING])
+        for name in ("Adapting", *["Extending"] * _EXTENSIONS):
+            self._race(name, field, 4, cooling=True)
             if self.best.acceptable and self.best.near >= _HOME:
                 break
-            field = [leader.branch(recipe, next(self._seeds)) for recipe in ADAPTING]
-            self._all += field
-            leader = self._race("Extending", field, 4, cooling=True)[0]
         return self.best
 
     def extend(self, leader: Candidate, pull: bool) -> Candidate:

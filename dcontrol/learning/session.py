@@ -63,8 +63,8 @@ class Session:
         self._design = local_design(plain, integral=False)
         if options.stabilize:
             require_goal(task)
-            if self._design.obstacle:
-                raise InputError(self._design.obstacle)
+            if obstacle := (self._sketch and self._sketch.obstacle) or self._design.obstacle:
+                raise InputError(obstacle)
         self._start = as_policy(
             LatentLQR(task, seed=seed) if policy is None else policy, task.plant
         )

@@ -25,6 +25,7 @@ from .frame import Frame, Seen
 from .lens import Lens
 from .local_design import LocalDesign, equilibria, filter_gain, filter_noise
 from .network import Trunk
+from .sketch import Sketch
 
 __all__ = ["Image", "Observer", "Static", "Window"]
 
@@ -162,9 +163,6 @@ class ObserverEncoder(Encoder):
     def memoryless(self) -> bool:
         return False
 
-    def parts(self) -> tuple[tuple[Array, ...], Blend, Array, tuple[float, ...]]:
-        return self.readout, self.blend, self.at_rest, self.rates
-
     def init(self, frame: Frame, y: Array) -> Any:
         return y
 
@@ -179,14 +177,16 @@ class ObserverEncoder(Encoder):
 
 
 @stored
-class ImageEncoder(ObserverEncoder):
-    """An observer whose output, and whose policy's frame, are the readings of a lens."""
+class ImageEncoder(WindowEncoder):
+    """A window of a lens's readings. Its policy's frame is that of the readings too."""
 
     lens: Lens
 
     @staticmethod
-    def of(observer: ObserverEncoder, lens: Lens) -> "ImageEncoder":
-        return ImageEncoder(*observer.parts(), lens)
+    def of(window: Any, lens: Lens | None) -> WindowEncoder:
+        """That window behind this lens, or behind none."""
+        parts = (window.readout, window.blend, window.rates, window.past)
+        return WindowEncoder(*parts) if lens is None else ImageEncoder(*parts, lens)
 
 
 @stored
@@ -269,27 +269,36 @@ class Observer:
 
 @dataclass(frozen=True)
 class Image:
-    """Reduce each picture to a few readings with a network, and run an `Observer` on those.
+    """Reduce each picture to a few readings with a network, and encode a `Window` of those.
 
     Args:
         shape: the picture's, only to be checked against the plant. Pixels may come in any order.
+        frames: the window's length. By default one more than it takes to tell the state.
         hidden: the widths of that network's hidden layers.
     """
 
     shape: Sequence[int] | None = None
     _: KW_ONLY
+    frames: int | None = None
     hidden: Sequence[int] = (48, 48)
 
     def __post_init__(self) -> None:
+        if self.frames is not None:
+            checks.count(self.frames, "frames")
         for name, sizes in (("hidden", self.hidden), ("shape", self.shape or (1,))):
             if not isinstance(sizes, Sequence) or not sizes:
                 raise InputError(f"`{name}` must be sizes, such as (32, 32), not {sizes!r}.")
             for size in sizes:
                 checks.count(size, name)
 
-    def check(self, pixels: int) -> None:
+    def parts(self, sketch: Sketch, rng: np.random.Generator) -> tuple[Lens, Window]:
+        """A new lens, and the encoder for its readings."""
+        pixels = len(sketch.slope)
         if self.shape and math.prod(self.shape) != pixels:
             raise InputError(
                 f"`shape` = {tuple(self.shape)} makes {math.prod(self.shape)} pixels, but the "
                 f"plant has {pixels} outputs."
             )
+        order = np.sum(~sketch.scenery) + sketch.task.plant.signals.held
+        frames = self.frames or math.ceil(order / len(sketch.rows)) + 1
+        return Lens.of(sketch, self.hidden, rng), Window(frames)

@@ -75,9 +75,7 @@ class LatentLQR(Framed):
         encoder = encoders.Image() if encoder is None and shows_pictures(task) else encoder
         if isinstance(encoder, encoders.Image):
             sketch = Sketch.of(task)
-            encoder.check(len(task.plant.outputs))
-            lens = Lens.of(sketch, encoder.hidden, rng)
-            task, encoder = sketch.task, encoders.Observer()
+            task, (lens, encoder) = sketch.task, encoder.parts(sketch, rng)
         design = local_design(task, integral)
         self.frame, self.integral = Frame.of(task, design), IntegralAction.of(design)
         self.cost_scale, self.model_dt = design.model.cost_scale, task.plant.dt
@@ -117,11 +115,9 @@ class LatentLQR(Framed):
 
     def with_lens(self, lens: Lens | None) -> "LatentLQR":
         """The same law behind another lens, or on the readings themselves."""
-        encoder: Any = self.encoder
-        if self.lens is not None:
-            encoder = encoders.ObserverEncoder(*encoder.parts())
-        encoder = encoder if lens is None else encoders.ImageEncoder.of(encoder, lens)
-        return changed(self, encoder=encoder)
+        if lens is self.lens:
+            return self
+        return changed(self, encoder=encoders.ImageEncoder.of(self.encoder, lens))
 
     def _plain(self) -> LatentModel:
         return cast(self.model, np.float64) if is_concrete(self.model) else self.model

@@ -85,7 +85,9 @@ class Lens(eqx.Module):
         return jnp.concatenate([jnp.where(camera.angles, jnp.sin(away), away), jnp.cos(turned) - 1])
 
     def read(self, y: Any, name: str = "y") -> Array:
-        return _read(self, as_outputs(y, self.camera.outputs, name))
+        """The readings of a picture, which may come flat or in its own shape."""
+        y, outputs = jnp.asarray(y), self.camera.outputs
+        return _read(self, as_outputs(y.ravel() if y.size == len(outputs) else y, outputs, name))
 
     def step_sizes(self) -> "Lens":
         """For each number, the size of a large change. All of a unit's inputs may push one way."""

@@ -93,7 +93,8 @@ def _regulator(model: LocalModel, integrated: np.ndarray, horizon: int) -> Local
         extra = np.concatenate([np.full(size, state_weight), np.full(count, integral_weight)])
         solution = dare(A, B, Q + np.diag(extra), R, S)
         K, P = np.asarray(solution.K), np.asarray(solution.P)
-        return LocalDesign(model, A, B, Q, R, extra, K, P, integrated, *np.zeros((2, 0)), None)
+        unknown = np.zeros(0)
+        return LocalDesign(model, A, B, Q, R, extra, K, P, integrated, unknown, unknown, None)
 
     def fast(design: LocalDesign) -> bool:
         return design.radius**horizon < np.exp(-_DECAYS)

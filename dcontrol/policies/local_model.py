@@ -45,7 +45,7 @@ class LocalModel:
     def rescaled(self, x: np.ndarray, u: np.ndarray) -> "LocalModel":
         """The same model, in units that are `x` and `u` times the present ones."""
         y = np.sqrt((self.C**2) @ x**2)
-        y = np.where(y > 0, y, 1)
+        y = np.where(y > 1e-100, y, 1)
         both = np.concatenate([x, u])
         H = self.H * np.outer(both, both)
         cost = float(np.trace(H[: len(x), : len(x)])) or float(np.trace(H)) or 1.0

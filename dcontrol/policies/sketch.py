@@ -12,17 +12,20 @@ import scipy.linalg
 
 from ..eager import Array, is_eager, jit, to_numpy
 from ..errors import InputError
+from ..linear.diagnosis import unreachable_mode
 from ..model.function import UserFunction
+from ..model.linearize import linearize
 from ..model.plant import Plant
 from ..model.policy import changed
 from ..model.signals import wrap
 from ..model.task import Episode, Task
 from ..model.trim import Equilibrium
+from .local_design import local_design
 from .local_model import sample_episodes
 
 _EPISODES = 128
-_PRECISION = 0.004
-"""The least error of a reading that is planned for, as a share of its range."""
+_GRAIN = 0.1
+"""The noise that is planned for even in clean pictures, as a share of their contrast."""
 _WASTE = 3.0
 """How many times more of the pixels' noise a lens lets through than the best estimate would."""
 
@@ -65,10 +68,28 @@ class Sketch:
         for _ in plant.states:
             matters = matters | links[matters].any(0)
         rows = _visible(slope * matters, scale)
-        blur = np.linalg.pinv(slope * matters @ np.linalg.pinv(rows)) * plant.signals.sensor_noise
-        noise = np.hypot(_WASTE * np.linalg.norm(blur, axis=1), _PRECISION * np.abs(rows) @ scale)
-        restated = _restated(task, rows, ~matters, noise)
+        grain = np.hypot(plant.signals.sensor_noise, _GRAIN * contrast)
+        blur = np.linalg.pinv(slope * matters @ np.linalg.pinv(rows)) * grain
+        restated = _restated(task, rows, ~matters, _WASTE * np.linalg.norm(blur, axis=1), slope)
+        sizes = local_design(restated, integral=False).model.x_scale[: len(scale)]
+        scale = np.where(matters, sizes, scale)
         return Sketch(task, restated, rows, ~matters, slope, scale, float(contrast))
+
+    @property
+    def obstacle(self) -> str | None:
+        """Why the true loop cannot be stable whatever the policy, if the scenery makes it so."""
+        plant, goal = self.original.plant, self.original.goal
+        if not self.scenery.any():
+            return None
+        system = linearize(plant, goal.x, goal.u)
+        names = tuple(np.array(plant.states)[self.scenery].tolist())
+        if mode := unreachable_mode(np.asarray(system.A), np.asarray(system.B), discrete=True):
+            return (
+                f"The plant cannot be stabilised at its goal: no input acts on its mode at {mode}, "
+                f"which is not stable. If that is in {names}, "
+                "which the cost ignores, make them die down, or train with stabilize=False."
+            )
+        return None
 
 
 def drift(task: Task, episodes: Episode, steps: int) -> np.ndarray:
@@ -152,7 +173,9 @@ class _PictureCost(eqx.Module):
         return self.task.stage_cost(x, u, self.task.plant.measure(x, u), None)
 
 
-def _restated(task: Task, rows: np.ndarray, scenery: np.ndarray, noise: np.ndarray) -> Task:
+def _restated(
+    task: Task, rows: np.ndarray, scenery: np.ndarray, noise: np.ndarray, slope: np.ndarray
+) -> Task:
     plant, signals = task.plant, task.plant.signals
     x, u = np.asarray(task.goal.x), np.asarray(task.goal.u)
     turns = ((rows == 0) | (signals.state_angles & (rows == rows.round()))).all(1)
@@ -169,7 +192,8 @@ def _restated(task: Task, rows: np.ndarray, scenery: np.ndarray, noise: np.ndarr
     output = UserFunction(_Readings(tuple(map(tuple, rows.tolist()))), "output", point)
     tracked = task.tracked
     if tracked is not None:
-        tracked = np.pad(tracked[:, : len(x) + len(u)], ((0, 0), (0, len(rows))))
+        of_x, of_u, of_y = np.split(np.asarray(tracked), [len(x), len(x) + len(u)], 1)
+        tracked = np.hstack([of_x + of_y @ slope, of_u, np.zeros((len(tracked), len(rows)))])
     return changed(
         task,
         plant=dataclasses.replace(plant, dynamics=dynamics, output=output, signals=signals),

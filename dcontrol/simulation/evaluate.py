@@ -68,8 +68,8 @@ def _judge(task: Task, policy: Any, seed: Any, count: int) -> tuple[Evaluation, 
     shares = (settled(task, paths.x, goals, paths.ok), ~paths.ok)
     cost = jnp.where(paths.ok, total, jnp.inf).mean()
     if len(task.plant.outputs) > WIDE:  # The few run again, so that no other's outputs are kept.
-        again = jax.tree.map(lambda a: a[:_SHOWN], (episodes, drive))
-        paths = traced(task.plant, policy, *again, task.goal.u, task.horizon)[0]
+        episodes, drive = jax.tree.map(lambda a: a[:_SHOWN], (episodes, drive))
+        paths = traced(task.plant, policy, episodes, drive, task.goal.u, task.horizon)[0]
     few = (a[:_SHOWN] for a in (paths.x, paths.u, paths.y, paths.ok))
     shown = Trajectory(paths.t, *few, signals=paths.signals)
     return Evaluation(cost, *(share.mean(dtype=dtype) for share in shares)), shown, goals[:_SHOWN]

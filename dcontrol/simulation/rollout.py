@@ -77,9 +77,24 @@ def noise(plant: Plant, key: Any, batch: int, steps: int, dtype: Any) -> Drive:
 def _sensing(plant: Plant, term: Any) -> closed.Tap:
     if isinstance(term, Seeds):
         deviation = np.asarray(plant.signals.sensor_noise, term.loudness.dtype)
-        key = jax.random.wrap_key_data(term.key, impl="threefry2x32")
-        term = jax.random.normal(key, deviation.shape, jnp.float32) * deviation * term.loudness
+        term = _normal(term.key, len(deviation)) * deviation * term.loudness
     return _adding(term)
+
+
+def _normal(key: Array, count: int) -> Array:
+    """Standard normal numbers, by hashing their indices with each half of a random key in turn.
+
+    The hash is MurmurHash3's finaliser. On a CPU, JAX's own generator would cost twice as much as
+    all the rest of a rollout on pixels.
+    """
+    bits = np.arange(count, dtype=np.uint32)
+    for half in key:
+        bits = bits + half
+        bits = (bits ^ (bits >> 16)) * np.uint32(0x85EBCA6B)
+        bits = (bits ^ (bits >> 13)) * np.uint32(0xC2B2AE35)
+        bits = bits ^ (bits >> 16)
+    uniform = ((bits >> 9).astype(jnp.int32).astype(jnp.float32) + 0.5) * 2.0**-22 - 1
+    return 2**0.5 * jax.lax.erf_inv(uniform)
 
 
 def _adding(term: Array | None) -> closed.Tap:
