@@ -38,6 +38,8 @@ class Context:
     inspector: Inspector | None
     checkpoints: Checkpoints
     side_by_side: bool
+    on_readings: bool = False
+    """Whether the outputs come from a lens, whose slope is too unsure to give up margins."""
 
     def typed(self, tree: Any) -> Any:
         """Numbers as arrays of the precision that training runs in, so that none is compiled in."""
@@ -227,7 +229,8 @@ class Candidate:
         short = inspection is not None and (inspection.shortfall > 0 or not inspection.stable)
         # With the state known, the local LQR is already optimal at the goal. Moving it would trade
         # its margins for a little cost further out, which is the network's business.
-        local = 1.0 if short else 0.1 if self._starts_optimal else 0.3
+        local = 0.03 if context.on_readings else 0.1 if self._starts_optimal else 0.3
+        local = 1.0 if short else local
         sizes = Pair(self._control_steps(self.trainable, local), self._prediction_steps)
         settings = (
             sizes,

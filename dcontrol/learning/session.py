@@ -88,7 +88,7 @@ class Session:
         start, history = self._start, ()
         if self._sketch is not None:
             start, history = self._prepared(self._sketch, report)
-        with self._searching(start, report) as search:
+        with self._searching(start, report, self._sketch is not None) as search:
             try:
                 return self._searched(search, start, history)
             except KeyboardInterrupt:
@@ -101,7 +101,7 @@ class Session:
         """A policy on pictures that knows its way: it is found on readings, which cost little."""
         seed, options, blind = self._seed, self._options, self._start.with_lens(None)
         rehearsal = Session(sketch.task, blind, seed, options, self._folder)
-        with rehearsal._searching(blind, report) as search:
+        with rehearsal._searching(blind, report, True) as search:
             best = search.run(Trainable.of(blind, self._design))
             blind = prepared(best.trainable.finished())
         report("Focusing", 0.0, best)
@@ -109,7 +109,7 @@ class Session:
         return blind.with_lens(lens), best.history
 
     @contextlib.contextmanager
-    def _searching(self, start: Any, report: Report) -> Iterator[Search]:
+    def _searching(self, start: Any, report: Report, on_readings: bool) -> Iterator[Search]:
         """A new search, with JAX in the precision that it needs."""
         design, options = self._design, self._options
         program = compile(self._task, start)
@@ -121,7 +121,12 @@ class Session:
         with jax.enable_x64(wide):
             problem = cast(problem, default_float())
             context = Context(
-                problem, design, self._inspector, self.checkpoints, program.side_by_side
+                problem,
+                design,
+                self._inspector,
+                self.checkpoints,
+                program.side_by_side,
+                on_readings,
             )
             try:
                 yield Search(context, self._seed, options.effort, report)
