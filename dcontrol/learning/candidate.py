@@ -26,6 +26,9 @@ GOOD_PREDICTION = 0.25
 """The latent model's squared error, over that of guessing that the cost stays as it is."""
 
 
+History = tuple[dict[str, float], ...]
+
+
 @dataclass(frozen=True)
 class Context:
     """What all candidates of one run share."""
@@ -35,6 +38,8 @@ class Context:
     inspector: Inspector | None
     checkpoints: Checkpoints
     side_by_side: bool
+    on_readings: bool = False
+    """Whether the outputs come from a lens, whose slope is too unsure to give up margins."""
 
     def typed(self, tree: Any) -> Any:
         """Numbers as arrays of the precision that training runs in, so that none is compiled in."""
@@ -59,7 +64,7 @@ class Snapshot:
     near: float
     prediction: float
     inspection: Inspection | None
-    history: tuple[dict[str, float], ...]
+    history: History
     fit: Any = None
 
     @property
@@ -86,7 +91,7 @@ class Candidate:
         self.trainable = context.typed(self._varied(trainable))
         self._optimizer = start_optimizer(self.trainable)
         self._prediction_steps = context.typed(prediction_steps(trainable, context.design))
-        self._history: tuple[dict[str, float], ...] = ()
+        self._history: History = ()
         self._margin_weight, self._cost = 1.0, math.inf
         self.diverged = 0
         memoryless = trainable.actions is not None and trainable.core.encoder.memoryless
@@ -224,7 +229,8 @@ class Candidate:
         short = inspection is not None and (inspection.shortfall > 0 or not inspection.stable)
         # With the state known, the local LQR is already optimal at the goal. Moving it would trade
         # its margins for a little cost further out, which is the network's business.
-        local = 1.0 if short else 0.1 if self._starts_optimal else 0.3
+        local = 0.03 if context.on_readings else 0.1 if self._starts_optimal else 0.3
+        local = 1.0 if short else local
         sizes = Pair(self._control_steps(self.trainable, local), self._prediction_steps)
         settings = (
             sizes,
