@@ -14,7 +14,7 @@ __all__ = [  # noqa: F405, RUF022
     "Plant", "continuous", "discrete", "trim", "linearize", "local_jacobians", "Task", "uniform",
     # Policies and simulation
     "Policy", "LatentLQR", "encoders", "MLP", "PID", "WithDerivative",
-    "simulate", "compile", "evaluate", "train",
+    "simulate", "compile", "evaluate", "train", "fit_latent", "learn_latent",
     # Working from data
     "Log",
     # Linear design
@@ -23,7 +23,7 @@ __all__ = [  # noqa: F405, RUF022
     "spectral_radius", "stability_loss", "Margins", "margins", "margin_loss",
     "region_of_attraction",
     # Files and other libraries
-    "save", "load", "export_c", "to_control", "from_control",
+    "save", "load", "export_c", "to_control", "from_control", "to_gymnasium", "collect",
     # Errors
     "Error", "InputError", "SolveError", "MarginError", "TrainingError", "ArchiveError",
     "Interrupted",

@@ -17,6 +17,8 @@ from .errors import (
 from .export.files import export_c
 from .io.archive import load, save
 from .io.python_control import from_control, to_control
+from .learning.from_costs.alternate import learn_latent
+from .learning.from_costs.fit import fit_latent
 from .learning.train import train
 from .linear.kalman import kalman
 from .linear.lyapunov import dlyap, lyap
@@ -37,6 +39,8 @@ from .policies.lqg import lqg
 from .policies.lqr import lqr
 from .policies.mlp import MLP
 from .policies.pid import PID
+from .simulation.collect import collect
+from .simulation.environment import to_gymnasium
 from .simulation.evaluate import evaluate
 from .simulation.program import compile
 from .simulation.simulate import simulate
