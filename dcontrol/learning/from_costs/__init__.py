@@ -1,0 +1,1 @@
+"""A latent LQR from logged inputs, outputs and costs, with no model of the plant."""

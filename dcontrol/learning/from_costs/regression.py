@@ -1,0 +1,71 @@
+"""Weighted least squares on features that may be nearly dependent."""
+
+import numpy as np
+
+_DEPENDENT = 1e-11
+"""A direction with less than this share of the largest variance holds only rounding."""
+
+_GROSS = 100.0
+"""A squared residual of this many variances is a glitch, and is left out."""
+
+
+def moments(a: np.ndarray, b: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """The weighted mean of `a_t b_t'`."""
+    return (a * (weights / weights.sum())[:, None]).T @ b
+
+
+def covariance(x: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The weighted mean and covariance of the rows."""
+    share = weights / weights.sum()
+    mean = share @ x
+    scaled = x - mean
+    scaled *= np.sqrt(share)[:, None]
+    return mean, scaled.T @ scaled
+
+
+def whitener(spread: np.ndarray) -> np.ndarray:
+    """W with `W' spread W = I`, largest variance first, without the directions that have none."""
+    values, vectors = np.linalg.eigh(spread)
+    kept = values > max(_DEPENDENT * values.max(initial=0), 1e-200)
+    return (vectors[:, kept] / np.sqrt(values[kept]))[:, ::-1]
+
+
+def solved(spread: np.ndarray, cross: np.ndarray) -> np.ndarray:
+    """The least-squares coefficients of least norm, from the covariances."""
+    white = whitener(spread)
+    return white @ (white.T @ cross)
+
+
+def regress(
+    x: np.ndarray, target: np.ndarray, weights: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """The slope and the constant of `target = x @ slope + constant`."""
+    size = x.shape[1]
+    mean, spread = covariance(np.hstack([x, target]), weights)
+    slope = solved(spread[:size, :size], spread[:size, size:])
+    return slope, mean[size:] - mean[:size] @ slope
+
+
+def effective_count(weights: np.ndarray) -> float:
+    """How many rows of equal weight would be worth as much."""
+    return float(weights.sum() ** 2 / (weights @ weights))
+
+
+def precision_by_level(level: np.ndarray, squares: np.ndarray, least: int) -> np.ndarray:
+    """One over the variance of each residual, taken to grow with the level of the cost.
+
+    The error of a quadratic grows with its value, and that of a linear model with the distance
+    from the goal. So these weights make the fit efficient, and local where the plant is nonlinear.
+    The lowest band of levels has at least `least` rows, and each further one twice as many.
+    """
+    order, count = np.argsort(level), len(level)
+    edges, least = [count], max(least, count // 64)
+    while edges[-1] >= 2 * least:
+        edges.append(edges[-1] // 2 if edges[-1] <= count // 2 else edges[-1] - count // 4)
+    bands = np.split(squares[order], edges[:0:-1])
+    variances = [np.minimum(band, 10 * np.quantile(band, 0.95)).mean() for band in bands]
+    variances = np.maximum.accumulate(variances) + 1e-14
+    centres = np.cumsum([len(band) for band in bands]) - np.array([len(b) / 2 for b in bands])
+    variance = np.empty(count)
+    variance[order] = np.exp(np.interp(np.arange(count), centres, np.log(variances)))
+    return (squares < _GROSS * variance) / variance

@@ -1,0 +1,125 @@
+"""The square root of the cost: signals s, linear in the features, with `cost = |s|^2 + ...`."""
+
+from typing import NamedTuple
+
+import numpy as np
+import scipy.optimize
+
+from .regression import covariance, moments, precision_by_level, regress, whitener
+
+_ROUNDS, _ITERATIONS = 4, 25
+
+
+class Root(NamedTuple):
+    """`cost - u'Ru = |x @ slope + shift|^2 + u @ tilt + floor`, for features x."""
+
+    slope: np.ndarray
+    shift: np.ndarray
+    tilt: np.ndarray
+    floor: float
+
+    def signals(self, x: np.ndarray) -> np.ndarray:
+        return x @ self.slope + self.shift
+
+    def level(self, x: np.ndarray) -> np.ndarray:
+        """The part of the cost that the state explains."""
+        signals = self.signals(x)
+        return np.einsum("ij,ij->i", signals, signals)
+
+
+def fit_root(
+    x: np.ndarray, u: np.ndarray, cost: np.ndarray, lowest: float, start: Root | int
+) -> tuple[Root, np.ndarray]:
+    """The root, and the precision of each row, by reweighted least squares.
+
+    `cost` has `u'Ru` taken off. `start` is a root to improve, or the most signals to find; those
+    that explain no more than noise would are dropped. The floor stays above `lowest`: where the
+    outputs obey a quadratic identity, as a sine and a cosine do, nothing else decides the root.
+    """
+    least = 10 * (x.shape[1] + 10)
+    if isinstance(start, Root):
+        root, rounds = start, 2
+    else:
+        above = np.maximum(cost - np.quantile(cost, 0.001), 0)
+        weights = 1 / (above + np.quantile(above, 0.5) + 1e-6) ** 2
+        root = _improved(_first(x, u, cost, lowest, start), x, u, cost, lowest, weights)
+        rounds = _ROUNDS - 1
+    weights = np.ones(len(x))
+    for _ in range(rounds):
+        level = root.level(x)
+        weights = precision_by_level(level, (level + u @ root.tilt + root.floor - cost) ** 2, least)
+        root = _improved(_pruned(root, x, weights), x, u, cost, lowest, weights)
+    return _pruned(root, x, weights), weights
+
+
+def _first(x: np.ndarray, u: np.ndarray, cost: np.ndarray, lowest: float, most: int) -> Root:
+    """For white Gaussian features, the mean of `cost (x x' - I)` is the cost's Hessian."""
+    even = np.ones(len(x))
+    mean, spread = covariance(x, even)
+    white = whitener(spread)
+    tilt = regress(u, cost[:, None], even)[0][:, 0]
+    tamed = np.clip(cost - u @ tilt, *np.quantile(cost - u @ tilt, [0.001, 0.9]))
+    tamed -= tamed.min()
+    values, vectors = np.linalg.eigh(white.T @ covariance(x, tamed + 1e-12)[1] @ white)
+    sizes = np.maximum(values[::-1][:most] - 1, 1e-2)
+    slope = white @ vectors[:, ::-1][:, :most] * np.sqrt(sizes / sizes.sum() * tamed.mean())
+    return Root(slope, -mean @ slope, tilt, max(lowest, float(np.quantile(cost, 0.001))))
+
+
+def _pruned(root: Root, x: np.ndarray, weights: np.ndarray) -> Root:
+    """Fitted to noise alone, one signal takes about twice the number of features off chi^2."""
+    signals = root.signals(x)
+    axes = np.linalg.eigh(covariance(signals, weights)[1])[1]
+    squares = (signals @ axes) ** 2
+    means = weights @ squares / weights.sum()
+    kept = weights @ (squares - means) ** 2 > 4 * x.shape[1] + 30
+    axes = axes[:, kept]
+    return Root(root.slope @ axes, root.shift @ axes, root.tilt, root.floor + means[~kept].sum())
+
+
+def _improved(
+    root: Root, x: np.ndarray, u: np.ndarray, cost: np.ndarray, lowest: float, weights: np.ndarray
+) -> Root:
+    """L-BFGS, in coordinates in which a Kronecker model of the curvature is the identity."""
+    signals, rank = root.signals(x), len(root.shift)
+    if not rank:
+        slope, floor = regress(u, cost[:, None], weights)
+        return root._replace(tilt=slope[:, 0], floor=float(floor[0]))
+    level = np.einsum("ij,ij->i", signals, signals)
+    mean, spread = covariance(x, weights * (level + 0.1 * np.median(level) + 1e-12))
+    white, share = whitener(spread), weights / weights.sum()
+    sizes = 4 * moments(signals, signals, weights)
+    mixing = whitener(sizes + (1e-2 * np.trace(sizes) + 1e-12) * np.eye(rank)).T
+    # Single precision halves the memory traffic, which is all that an evaluation costs.
+    features = np.ones((white.shape[1] + 1, len(x)), np.float32)
+    features[:-1] = white.T @ x.T - (mean @ white)[:, None]
+    signals, count = np.ascontiguousarray(signals.T), rank * len(features)
+    base = u @ root.tilt + root.floor - cost
+    unit = np.sqrt(share @ (level + base) ** 2) + 1e-12
+
+    def unpacked(step: np.ndarray) -> tuple[np.ndarray, np.ndarray, float]:
+        step = unit * step
+        return mixing.T @ step[:count].reshape(rank, -1), step[count:-1], float(step[-1])
+
+    def loss(step: np.ndarray) -> tuple[float, np.ndarray]:
+        change, tilt, floor = unpacked(step)
+        moved = signals + change.astype(np.float32) @ features
+        residual = (np.einsum("ij,ij->j", moved, moved) + base + u @ tilt + floor) / unit
+        pull = share * residual
+        of_slope = mixing @ (features @ (2 * pull * moved).astype(np.float32).T).T
+        return pull @ residual / 2, np.concatenate([of_slope.ravel(), pull @ u, [pull.sum()]])
+
+    low = np.full(count + u.shape[1] + 1, -np.inf)
+    low[-1] = (lowest - root.floor) / unit
+    found = scipy.optimize.minimize(
+        loss,
+        np.maximum(low, 0),
+        jac=True,
+        method="L-BFGS-B",
+        bounds=scipy.optimize.Bounds(low, np.inf),
+        options={"maxiter": _ITERATIONS, "ftol": 0.1 / len(x), "gtol": 0, "maxcor": 20},
+    )
+    change, tilt, floor = unpacked(found.x)
+    slope = white @ change[:, :-1].T
+    shift = root.shift + change[:, -1] - mean @ slope
+    return Root(root.slope + slope, shift, root.tilt + tilt, root.floor + floor)
