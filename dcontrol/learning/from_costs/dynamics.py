@@ -3,12 +3,16 @@
 from typing import NamedTuple
 
 import numpy as np
+import scipy.linalg
 
 from .regression import covariance, effective_count, precision_by_level, solved, whitener
 from .root import Root
 
 _LONGEST = 200
 """The most steps ahead that the root is predicted."""
+
+_UNKNOWNS = 2000
+"""The largest dense system that is solved to polish the state."""
 
 _MOVED = 30.0
 """The chi^2 above which the logs show that the inputs move a mode."""
@@ -40,76 +44,127 @@ class Found(NamedTuple):
     """How much each coordinate predicts, over what a fit to noise would."""
     evidence: float
     """The chi^2 of B, in the direction of the inputs for which it is least."""
+    curved: bool
+    """Whether the model's errors vary with the cost, as those of a nonlinear plant do."""
+
+
+class _Step(NamedTuple):
+    """One step of the logs, seen in white coordinates `x @ white` of the features."""
+
+    centre: np.ndarray
+    """The mean of the features as given."""
+    mean: np.ndarray
+    spread: np.ndarray
+    """The moments of the white features, the inputs, and the white features one step later."""
+    white: np.ndarray
+    colour: np.ndarray
+    back: np.ndarray
+    """`back @ v` predicts, from the features now, the signal that v reads off them a step later."""
+    surprise: np.ndarray
+    """The covariance of what such predictions miss."""
+    count: float
 
 
 def find_state(
-    x: np.ndarray, u: np.ndarray, after: np.ndarray, root: Root, size: int, weights: np.ndarray
+    x: np.ndarray,
+    u: np.ndarray,
+    after: np.ndarray,
+    root: Root,
+    curvature: np.ndarray,
+    size: int,
+    weights: np.ndarray,
 ) -> Found:
     """At most `size` coordinates, from features `x`, the inputs, and the features one step later.
 
     Every regression spans one step, from what was known when the input was chosen. So feedback
-    in the logs biases none of them.
+    in the logs biases none of them. `curvature` is the precision of the root's slope on one
+    white feature.
     """
     level, least = root.level(x), 10 * (x.shape[1] + 10)
-    for _ in range(3):
-        found, used = _weighted(x, u, after, root, size, weights), weights
+    tries = 0
+    while True:
+        found, tries = _state(_step(x, u, after, weights), root, curvature, size, weights), tries + 1
         if not found.slope.size:
-            break
+            return found
         z, later = (features @ found.slope + found.constant for features in (x, after))
         missed = (later - found.dynamics.advance(z, u)) * found.strengths / found.strengths[0]
-        weights = precision_by_level(level, np.einsum("ij,ij->i", missed, missed), least)
-        if (weights @ used) ** 2 > 0.95 * (weights @ weights) * (used @ used):
-            break
-    return found  # pyright: ignore[reportPossiblyUnboundVariable]
+        squares = np.einsum("ij,ij->i", missed, missed)
+        new = precision_by_level(level, squares, least)
+        if tries == 3 or (new @ weights) ** 2 > 0.95 * (new @ new) * (weights @ weights):
+            typical = [np.median(band) for band in np.array_split(squares[np.argsort(level)], 8)]
+            return found._replace(curved=bool(max(typical) > 1.3 * min(typical) + 1e-12))
+        weights = new
 
 
-def _weighted(
-    x: np.ndarray, u: np.ndarray, after: np.ndarray, root: Root, size: int, weights: np.ndarray
-) -> Found:
-    d, m, count = x.shape[1], u.shape[1], effective_count(weights)
+def _step(x: np.ndarray, u: np.ndarray, after: np.ndarray, weights: np.ndarray) -> _Step:
+    d, m = x.shape[1], u.shape[1]
     mean, spread = covariance(np.hstack([x, u, after]), weights)
-    now, later = slice(0, d + m), slice(d + m, None)
     white = whitener(spread[:d, :d])
-    colour = white.T @ spread[:d, :d]
-    explain = whitener(spread[now, now])
-    cross = explain.T @ spread[now, later]
+    colour, into = white.T @ spread[:d, :d], scipy.linalg.block_diag(white, np.eye(m), white)
+    spread, d = into.T @ spread @ into, white.shape[1]
+    now, later = slice(0, d + m), slice(d + m, None)
+    slope = solved(spread[now, now], spread[now, later])
+    surprise = spread[later, later] - spread[later, now] @ slope
+    centre, count = mean[: len(white)], effective_count(weights)
+    return _Step(centre, mean @ into, spread, white, colour, slope[:d], surprise, count)
 
-    # Regress the root on the last sample, then that prediction on the sample before, and so on.
-    blocks, slope, surprise, chance = [colour @ root.slope], root.slope, 0.0, 1e-300
-    first = np.sum(blocks[0] ** 2)
-    while len(blocks) < _LONGEST and slope.size:
-        explained = cross @ slope
-        surprise += max(np.sum(slope * (spread[later, later] @ slope)) - np.sum(explained**2), 0)
-        chance += surprise * d / count
-        slope = (explain @ explained)[:d]
-        blocks.append(colour @ slope)
-        if len(blocks) > size and not 0.05 * first < np.sum(blocks[-1] ** 2) < 20 * first:
+
+def _state(step: _Step, root: Root, curvature: np.ndarray, size: int, weights: np.ndarray) -> Found:
+    d, m = len(step.back), len(root.tilt)
+    first = step.colour @ root.slope
+    # Regress the root on the sample before, then that prediction on the one before, and so on.
+    blocks, missed, chance, start = [first], 0.0, 1e-300, np.sum(first**2)
+    while len(blocks) <= size or 0.05 * start < np.sum(blocks[-1] ** 2) < 20 * start:
+        missed += abs(np.sum(blocks[-1] * (step.surprise @ blocks[-1])))
+        chance += missed * d / step.count
+        blocks.append(step.back @ blocks[-1])
+        if len(blocks) >= _LONGEST:
             break
     axes, sizes, _ = np.linalg.svd(np.hstack(blocks), full_matrices=False)
-    size = min(size, int(np.sum(sizes > 1e-6 * sizes.max(initial=0))))
-    slope = white @ axes[:, :size]
+    n = min(size, int(np.sum(sizes > 1e-6 * sizes.max(initial=0))))
+    axes = _polished(axes[:, :n], step, first, curvature)
 
-    onto = np.zeros((len(spread), 2 * size + m))
-    onto[:d, :size], onto[d : d + m, size:-size or None] = slope, np.eye(m)
-    onto[later, size + m :] = slope
-    constant = -mean[:d] @ slope
-    centre = mean @ onto + np.concatenate([constant, np.zeros(m), constant])
-    A, B, drift, noise, information = _stepped(centre, onto.T @ spread @ onto, size, count)
-    F = blocks[0].T @ axes[:, :size]
-    dynamics = Dynamics(_tamed(A, B, noise, information), B, drift, F, root.signals(mean[:d]), noise)
-    seen = np.linalg.eigvals(information @ B.T @ solved(noise, B)).real.min() if size else 0.0
-    return Found(slope, constant, dynamics, weights, sizes[:size] / np.sqrt(chance), float(seen))
-
-
-def _stepped(mean: np.ndarray, spread: np.ndarray, n: int, count: float) -> tuple[np.ndarray, ...]:
-    """A, B, the drift, the noise and what the logs say of B, from the moments of (z, u, z')."""
-    cut = len(mean) - n
-    both = solved(spread[:cut, :cut], spread[:cut, cut:]).T
-    noise = spread[cut:, cut:] - both @ spread[:cut, cut:]
-    values, vectors = np.linalg.eigh(noise)
+    onto = scipy.linalg.block_diag(axes, np.eye(m), axes)
+    spread, constant = onto.T @ step.spread @ onto, -step.mean[:d] @ axes
+    now, later = slice(0, n + m), slice(n + m, None)
+    both = solved(spread[now, now], spread[now, later]).T
+    values, vectors = np.linalg.eigh(spread[later, later] - both @ spread[now, later])
     noise = (vectors * np.maximum(values, 1e-12)) @ vectors.T
-    fresh = spread[n:cut, n:cut] - spread[n:cut, :n] @ spread[:n, n:cut]
-    return both[:, :n], both[:, n:], mean[cut:] - both @ mean[:cut], noise, count * fresh
+    fresh = spread[n : n + m, n : n + m] - spread[n : n + m, :n] @ spread[:n, n : n + m]
+    A, B, information = both[:, :n], both[:, n:], step.count * fresh
+    drift = step.mean[d + m :] @ axes + constant - B @ step.mean[d : d + m]
+    shift = root.signals(step.centre)
+    dynamics = Dynamics(_tamed(A, B, noise, information), B, drift, first.T @ axes, shift, noise)
+    evidence = float(np.linalg.eigvals(information @ B.T @ solved(noise, B)).real.min())
+    strengths = sizes[:n] / np.sqrt(chance)
+    return Found(step.white @ axes, constant, dynamics, weights, strengths, evidence, False)
+
+
+def _polished(axes: np.ndarray, step: _Step, root: np.ndarray, curvature: np.ndarray) -> np.ndarray:
+    """The axes V that best meet both `root = V F'` and `back V = V A'`, each by its precision.
+
+    A true state predicts itself, while the distractors that leak into the root by chance do not.
+    Where chi^2 says that no state of this size does both, the axes stay as they are.
+    """
+    (d, n), V, back, chi = axes.shape, axes, step.back, np.inf
+    if not 0 < axes.size <= _UNKNOWNS:
+        return axes
+    inputs = slice(d, len(step.spread) - d)
+    shared = step.spread[:d, inputs]
+    metric = step.count * (np.eye(d) - shared @ solved(step.spread[inputs, inputs], shared.T))
+    for _ in range(3):
+        noise = V.T @ step.surprise @ V
+        precision = np.linalg.inv(noise + (0.05 * abs(np.trace(noise)) / n + 1e-12) * np.eye(n))
+        A, F = solved(V.T @ metric @ V, V.T @ metric @ back @ V).T, root.T @ V
+        cross = np.kron(back.T @ metric, precision @ A)
+        normal = np.kron(back.T @ metric @ back, precision) + np.kron(metric, A.T @ precision @ A)
+        normal += np.kron(np.eye(d), F.T @ curvature @ F) - cross - cross.T
+        normal += 1e-12 * np.trace(normal) / len(normal) * np.eye(len(normal))
+        new = np.linalg.solve(normal, (root @ curvature @ F).ravel()).reshape(d, n)
+        unforeseen, off = back @ new - new @ A.T, root - new @ F.T
+        chi = np.sum(metric @ unforeseen * (unforeseen @ precision)) + np.sum(off @ curvature * off)
+        V = np.linalg.qr(new)[0]
+    return V if chi < 3 * root.size + 30 else axes
 
 
 def _tamed(A: np.ndarray, B: np.ndarray, noise: np.ndarray, information: np.ndarray) -> np.ndarray:

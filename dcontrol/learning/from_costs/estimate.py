@@ -9,17 +9,19 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...errors import InputError
 from .dynamics import Found, find_state
 from .observer import Observer, observers
 from .regression import effective_count, regress
 from .root import Root, fit_root
 from .samples import Samples
 
-HORIZON = 8
-"""The steps of cost by which predictions are judged."""
+_FEATURES, _LONGEST = 128, 24
+"""The numbers and the samples in a window, where the latent state needs no more."""
 
-_FEATURES, _LONGEST, _PASSES, _JUDGED = 128, 24, 4, 16_000
+_PASSES = 12
+
+_JUDGED = 16_000
+"""The most rows on which observers are compared."""
 
 
 class Estimate(NamedTuple):
@@ -28,61 +30,74 @@ class Estimate(NamedTuple):
     found: Found
     rows: np.ndarray
     """Those that `found` came from."""
+    signals: np.ndarray
+    """The root at those rows."""
     z: np.ndarray
+    """The observer's state at every row."""
 
     def missed(self, samples: Samples, rows: np.ndarray) -> np.ndarray:
         """The errors of the costs predicted from these rows: a column for each step, or NaN."""
         model, z = self.observer.dynamics, self.z[rows]
-        errors, spread = np.full((len(rows), HORIZON), np.nan), np.zeros_like(model.A)
-        for step in range(HORIZON):
-            then = rows + np.minimum(step, samples.left[rows])
-            u, root = samples.u[then], z @ model.F.T + model.shift
+        inputs, costs = samples.ahead(rows)
+        errors, spread = -costs, np.zeros_like(model.A)
+        for step in range(costs.shape[1]):
+            u, root = inputs[:, step], z @ model.F.T + model.shift
             expected = np.einsum("ij,ij->i", root, root) + u @ self.root.tilt + self.root.floor
             expected += np.sum(model.F @ spread * model.F)
-            errors[:, step] = np.where(then == rows + step, expected - samples.cost[then], np.nan)
+            errors[:, step] += expected
             z, spread = model.advance(z, u), model.A @ spread @ model.A.T + model.noise
         return errors
 
 
-def estimate(samples: Samples, size: int) -> Estimate:
-    longest = _window_length(samples, size)
-    rows = samples.training(longest, 1)
-    priced = ~np.isnan(samples.cost[rows])
-    _check_counts(samples, size, len(rows), int(priced.sum()))
-    u, cost = samples.u[rows], samples.cost[rows][priced]
-    judged = np.flatnonzero(priced)[:: 1 + len(cost) // _JUDGED]
-    best, score, fair, past, signals = None, np.inf, np.ones(0), longest, np.zeros((0, 0))
-    for _ in range(_PASSES):
-        x, after = (_features(samples, best, past, at) for at in (rows, rows + 1))
-        start: Root | int = size
-        if best is not None:
-            start = Root(*regress(x, signals, best.found.weights), *best.root[2:])
-        root, precision = fit_root(x[priced], u[priced], cost, samples.lowest, start)
-        signals, weights = root.signals(x), np.ones(len(rows))
-        if best is None:
-            fair = precision[:: 1 + len(cost) // _JUDGED]
-            order = np.argsort(levels := root.level(x)[priced])
-            weights = np.interp(root.level(x), levels[order], _falling(precision[order]))
-        found = find_state(x, u, after, root, size, weights if best is None else best.found.weights)
-        z = (x @ found.slope + found.constant, after @ found.slope + found.constant)
-        # A fit with more numbers gains this much on its own rows by chance.
-        slack = 1.002 + 2 * x.shape[1] / effective_count(found.weights)
-        del x, after
-        options = []
-        for observer in observers(samples, rows, z, found.weights, found.dynamics, past):
-            option = Estimate(observer, root, found, rows, observer.run(samples))
-            errors = option.missed(samples, rows[judged])
-            options.append((fair @ np.nansum(errors**2, 1) / fair.sum() + 1e-7, option))
-        least = min(each for each, _ in options)
-        new, option = next(pair for pair in options if pair[0] <= slack * least)
-        if best is not None and new > 1.01 * score:
+def estimate(samples: Samples, size: int, rows: np.ndarray, longest: int) -> Estimate:
+    """At most `size` coordinates, from `rows`, each of which has `longest` rows before it."""
+    best, score, fair = _improved(samples, size, rows, longest, None, None)
+    for _ in range(_PASSES - 1 if best.found.slope.size else 0):
+        past = longest if best.observer.past else min(longest, 1)
+        option, new, _ = _improved(samples, size, rows, past, best, fair)
+        if new < 1.01 * score:
+            best = option
+        if new > 0.999 * score:
             break
-        done, best, score = new > 0.995 * score or not found.slope.size, option, new
-        if done:
-            break
-        past = min(longest, max(1, option.observer.past))
-    assert best is not None
+        score = new
     return best
+
+
+def _improved(
+    samples: Samples,
+    size: int,
+    rows: np.ndarray,
+    past: int,
+    last: Estimate | None,
+    fair: np.ndarray | None,
+) -> tuple[Estimate, float, np.ndarray]:
+    """One pass: its estimate, that one's error, and the weights `fair` of the rows in the error."""
+    priced, u = ~np.isnan(samples.cost[rows]), samples.u[rows]
+    x, after = (_features(samples, last, past, at) for at in (rows, rows + 1))
+    start = None
+    if last is not None:
+        start = Root(*regress(x, last.signals, last.found.weights), *last.root[2:])
+    known = (x[priced], u[priced], samples.cost[rows[priced]])
+    root, precision = fit_root(*known, samples.lowest, size, start)
+    signals, level = root.signals(x), root.level(x)
+    order = np.argsort(level[priced])
+    weights = np.interp(level, level[priced][order], _falling(precision[order]))
+    curvature = 4 * (signals[priced].T * precision) @ signals[priced]
+    found = find_state(x, u, after, root, curvature, size, last.found.weights if last else weights)
+    z = (x @ found.slope + found.constant, after @ found.slope + found.constant)
+    # A fit with more numbers gains this much on its own rows by chance.
+    slack = 1.002 + 2 * x.shape[1] / effective_count(found.weights)
+    del x, after, known
+
+    stride = 1 + len(precision) // _JUDGED
+    fair = precision[::stride] / precision[::stride].sum() if fair is None else fair
+    options = []
+    for observer in observers(samples, rows, z, found.weights, found.dynamics, past):
+        option = Estimate(observer, root, found, rows, signals, observer.run(samples))
+        errors = option.missed(samples, rows[priced][::stride])
+        options.append((option, float(fair @ np.nansum(errors**2, 1)) + 1e-7))
+    least = min(score for _, score in options)
+    return *next(pair for pair in options if pair[1] <= slack * least), fair
 
 
 def _falling(precision: np.ndarray) -> np.ndarray:
@@ -98,7 +113,7 @@ def _features(samples: Samples, last: Estimate | None, past: int, rows: np.ndarr
     return np.hstack([window, prior])
 
 
-def _window_length(samples: Samples, size: int) -> int:
+def window_length(samples: Samples, size: int) -> int:
     """As far back as the samples afford, while most rows have that much past, cheap ones above all.
 
     An unstable plant is near its goal only at the start of each run.
@@ -114,11 +129,3 @@ def _window_length(samples: Samples, size: int) -> int:
     return wanted
 
 
-def _check_counts(samples: Samples, size: int, rows: int, priced: int) -> None:
-    needed = 10 * (samples.y.shape[1] + samples.u.shape[1] + size)
-    if priced < needed:
-        raise InputError(
-            f"The logs have too few samples: {rows} of {len(samples.u)} can be learned from, "
-            f"{priced} of them with a cost, and this fit needs {needed}. A sample counts where it, "
-            "the one before and the one after have inputs and outputs. Record more, or longer, logs."
-        )

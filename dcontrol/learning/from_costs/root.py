@@ -7,7 +7,7 @@ import scipy.optimize
 
 from .regression import covariance, moments, precision_by_level, regress, whitener
 
-_ROUNDS, _ITERATIONS = 4, 25
+_ITERATIONS = 25
 
 
 class Root(NamedTuple):
@@ -26,44 +26,57 @@ class Root(NamedTuple):
         signals = self.signals(x)
         return np.einsum("ij,ij->i", signals, signals)
 
+    def missed(self, x: np.ndarray, u: np.ndarray, cost: np.ndarray) -> np.ndarray:
+        return self.level(x) + u @ self.tilt + self.floor - cost
+
 
 def fit_root(
-    x: np.ndarray, u: np.ndarray, cost: np.ndarray, lowest: float, start: Root | int
+    x: np.ndarray, u: np.ndarray, cost: np.ndarray, lowest: float, most: int, start: Root | None
 ) -> tuple[Root, np.ndarray]:
-    """The root, and the precision of each row, by reweighted least squares.
+    """A root of at most `most` signals, and each row's precision, by reweighted least squares.
 
-    `cost` has `u'Ru` taken off. `start` is a root to improve, or the most signals to find; those
-    that explain no more than noise would are dropped. The floor stays above `lowest`: where the
-    outputs obey a quadratic identity, as a sine and a cosine do, nothing else decides the root.
+    `cost` has `u'Ru` taken off. Signals that explain no more than noise would are dropped. The
+    floor stays above `lowest`: where the outputs obey a quadratic identity, as a sine and a
+    cosine do, nothing else decides the root.
     """
-    least = 10 * (x.shape[1] + 10)
-    if isinstance(start, Root):
-        root, rounds = start, 2
+
+    def reweighted(root: Root) -> np.ndarray:
+        missed = root.missed(x, u, cost)
+        return precision_by_level(root.level(x), missed**2, 10 * (x.shape[1] + 10))
+
+    if start is None:
+        tilt = regress(u, cost[:, None], np.ones(len(u)))[0][:, 0]
+        floor = float(np.quantile(cost - u @ tilt, 0.001))
+        root = Root(np.zeros((x.shape[1], 0)), np.zeros(0), tilt, max(lowest, floor))
+        above = np.maximum(cost - u @ tilt - floor, 0)
+        weights = 1 / (above + np.median(above) + 1e-6) ** 2
     else:
-        above = np.maximum(cost - np.quantile(cost, 0.001), 0)
-        weights = 1 / (above + np.quantile(above, 0.5) + 1e-6) ** 2
-        root = _improved(_first(x, u, cost, lowest, start), x, u, cost, lowest, weights)
-        rounds = _ROUNDS - 1
-    weights = np.ones(len(x))
-    for _ in range(rounds):
-        level = root.level(x)
-        weights = precision_by_level(level, (level + u @ root.tilt + root.floor - cost) ** 2, least)
+        root, weights = start, reweighted(start)
+    root = _improved(_grown(root, x, u, cost, most), x, u, cost, lowest, weights)
+    for _ in range(2 if start is None else 1):
+        weights = reweighted(root)
         root = _improved(_pruned(root, x, weights), x, u, cost, lowest, weights)
     return _pruned(root, x, weights), weights
 
 
-def _first(x: np.ndarray, u: np.ndarray, cost: np.ndarray, lowest: float, most: int) -> Root:
-    """For white Gaussian features, the mean of `cost (x x' - I)` is the cost's Hessian."""
-    even = np.ones(len(x))
-    mean, spread = covariance(x, even)
-    white = whitener(spread)
-    tilt = regress(u, cost[:, None], even)[0][:, 0]
-    tamed = np.clip(cost - u @ tilt, *np.quantile(cost - u @ tilt, [0.001, 0.9]))
-    tamed -= tamed.min()
-    values, vectors = np.linalg.eigh(white.T @ covariance(x, tamed + 1e-12)[1] @ white)
-    sizes = np.maximum(values[::-1][:most] - 1, 1e-2)
-    slope = white @ vectors[:, ::-1][:, :most] * np.sqrt(sizes / sizes.sum() * tamed.mean())
-    return Root(slope, -mean @ slope, tilt, max(lowest, float(np.quantile(cost, 0.001))))
+def _grown(root: Root, x: np.ndarray, u: np.ndarray, cost: np.ndarray, most: int) -> Root:
+    """With more signals, along which what is still unexplained curves upwards most.
+
+    For white Gaussian features, the mean of `f(x) (x x' - I)` is the mean Hessian of f.
+    """
+    count = most - len(root.shift)
+    if count <= 0:
+        return root
+    mean, spread = covariance(x, np.ones(len(x)))
+    white, rest = whitener(spread), -root.missed(x, u, cost)
+    rest = np.clip(rest, *np.quantile(rest, [0.02, 0.95]))
+    rest += 1e-12 - rest.min()
+    values, vectors = np.linalg.eigh(white.T @ covariance(x, rest)[1] @ white)
+    sizes = np.maximum(values[::-1][:count] - 1, 1e-2)
+    sizes *= rest.mean() * (0.5 if len(root.shift) else 1 / sizes.sum())
+    slope = white @ vectors[:, ::-1][:, :count] * np.sqrt(sizes)
+    shift = np.concatenate([root.shift, -mean @ slope])
+    return root._replace(slope=np.hstack([root.slope, slope]), shift=shift)
 
 
 def _pruned(root: Root, x: np.ndarray, weights: np.ndarray) -> Root:

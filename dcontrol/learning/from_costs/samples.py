@@ -8,6 +8,9 @@ from ...errors import InputError
 from ...model.log import Log
 from .outputs import Compression, compressed
 
+HORIZON = 8
+"""The steps of cost by which predictions are judged."""
+
 _HELD_OUT = 10
 """One block of rows in this many is held out."""
 
@@ -41,6 +44,20 @@ class Samples:
             table[:, lag, :k] = self.y[then]
             table[:, lag, k:] = self.u[then - 1] * (age > lag)[:, None]
         return table.reshape(len(rows), -1)
+
+    def ahead(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The inputs and the costs from each row on. Past the end of a run, the costs are NaN."""
+        steps, left = np.arange(HORIZON), self.left[rows, None]
+        then = rows[:, None] + np.minimum(steps, left)
+        return self.u[then], np.where(steps <= left, self.cost[then], np.nan)
+
+    def priced(self, rows: np.ndarray) -> np.ndarray:
+        """Those of the rows that have a cost."""
+        return rows[~np.isnan(self.cost[rows])]
+
+    def needed(self, size: int) -> int:
+        """The fewest rows with a cost from which `size` coordinates are fitted."""
+        return 10 * (self.y.shape[1] + self.u.shape[1] + size)
 
     def training(self, before: int, after: int) -> np.ndarray:
         """The rows to learn from that have so many rows of their run before and after them."""

@@ -1,0 +1,89 @@
+"""For a nonlinear plant: how near the goal a linear model holds, and the simplest one there.
+
+Far from the goal, every further coordinate or sample of memory buys some of the nonlinearity, and
+a gain that relies on it fails. So the fit shrinks to the cheapest rows, and takes the shortest
+window and the fewest coordinates that predict those well.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from .estimate import Estimate, estimate, window_length
+from .root import fit_root
+from .samples import Samples
+
+_FEWEST = 150
+"""Rows in the smallest region."""
+
+_ADEQUATE = 0.02
+"""An error that needs no improving, as a share of that of guessing that the cost stays."""
+
+_AS_GOOD, _WORTH_IT = 1.1, 1.3
+"""Ratios of errors: one that counts as none, and one for which to give up most of the rows."""
+
+
+class Local(NamedTuple):
+    estimate: Estimate
+    inside: np.ndarray
+    """Which rows are in the region that the estimate is for, held out or not."""
+
+
+def fitted(samples: Samples, size: int) -> Local:
+    longest = window_length(samples, size)
+    everywhere = samples.age >= 0
+    whole = Local(estimate(samples, size, samples.training(longest, 1), longest), everywhere)
+    regions = _regions(samples, size) if whole.estimate.found.curved else []
+    if not regions:
+        return whole
+    settled = samples.training(min(longest, 2), 1)
+    core = samples.priced(settled[regions[-1][settled]])
+    if len(core) < _FEWEST // 4:
+        return whole
+    costs = samples.ahead(core)[1]
+    above = np.maximum(costs - np.nanmin(costs), 0)
+    scale = above + np.mean(above[:, 0]) + 1e-12
+    naive = np.nanmean(((costs - costs[:, :1]) / scale) ** 2) + 1e-12
+
+    def error(option: Local) -> float:
+        return float(np.nanmean((option.estimate.missed(samples, core) / scale) ** 2) / naive) ** 0.5
+
+    def within(inside: np.ndarray, past: int, size: int) -> list[tuple[float, Local, int]]:
+        rows = samples.training(past, 1)
+        rows = rows[inside[rows]]
+        if len(samples.priced(rows)) < samples.needed(size) * (past + 2) // 2:
+            return []
+        option = Local(estimate(samples, size, rows, past), inside)
+        return [(error(option), option, past)]
+
+    options: list[tuple[float, Local, int]] = []
+    for past in (past for past in (0, 1, 2, 4, 8) if past <= longest):
+        options += [found for inside in regions for found in within(inside, past, size)]
+        if any(each[0] < _ADEQUATE for each in options):
+            break
+    least = min((each[0] for each in options), default=np.inf)
+    if error(whole) < _WORTH_IT * least:
+        return whole
+    enough = max(_ADEQUATE, _AS_GOOD * least)
+    _, best, past = next(each for each in options if each[0] <= enough)
+    for fewer in range(1, len(best.estimate.observer.dynamics.A)):
+        for found, option, _ in within(best.inside, past, fewer):
+            if found <= enough:
+                return option
+    return best
+
+
+def _regions(samples: Samples, size: int) -> list[np.ndarray]:
+    """Nested sets of rows, each the third of the last for which the least cost is expected.
+
+    The measured cost would pick rows by their noise too, and bias the fit.
+    """
+    x = samples.window(1, np.arange(len(samples.age)))
+    regions, inside, rows = [], samples.age >= 0, samples.priced(samples.training(0, 1))
+    while len(rows) // 3 >= max(_FEWEST, samples.needed(size)):
+        root = fit_root(x[rows], samples.u[rows], samples.cost[rows], samples.lowest, size, None)[0]
+        level = root.level(x)
+        inside = inside & (level < np.quantile(level[rows], 1 / 3))
+        rows = rows[inside[rows]]
+        regions.append(inside)
+    return regions
