@@ -111,7 +111,9 @@ def random_plant(
     B[states:] *= driven * loudness
     root = rng.standard_normal((rank or states, states))
     Q = np.eye(states) if rank is None else root.T @ root / rank
-    W = scipy.linalg.block_diag(0.04 * np.eye(states), loudness**2 * (np.eye(distractors) - D @ D.T))
+    W = scipy.linalg.block_diag(
+        0.04 * np.eye(states), loudness**2 * (np.eye(distractors) - D @ D.T)
+    )
     return Hidden(
         A=scipy.linalg.block_diag(A, D),
         B=B,

@@ -36,7 +36,7 @@ class LearnedFrame(Frame):
 
 @stored
 class LinearObserver(Encoder):
-    """`z = M (A z + B u) + E v + e + (terms in earlier v)`, with `v = [output error, last input]`."""
+    """`z = M (A z + B u) + E v + e + (terms in earlier v)`, for `v = [error, last input]`."""
 
     readout: tuple[Array, ...]
     """M, E, and the identity for the rest."""
@@ -59,7 +59,8 @@ class LinearObserver(Encoder):
         if not len(self.taps):
             return ()
         sensed = self.sensed(frame.see(y, None).error)
-        return jnp.cumsum((self.taps[:, :, : len(sensed)] @ sensed)[::-1], 0)[::-1]
+        later = np.triu(np.ones((len(self.taps),) * 2, sensed.dtype))
+        return later @ (self.taps[:, :, : len(sensed)] @ sensed)
 
     def guess(self, offset: Array) -> Array:
         return self.start @ self.sensed(offset)

@@ -39,7 +39,10 @@ def collect(
         options: for `env.reset`; or a function of a NumPy generator that gives them.
         dt: seconds between samples. By default the environment's, else the policy's, else 1.
     """
-    steps, rng = checks.count(steps, "steps"), np.random.default_rng(checks.count(seed, "seed", least=0))
+    steps, rng = (
+        checks.count(steps, "steps"),
+        np.random.default_rng(checks.count(seed, "seed", least=0)),
+    )
     longest = steps if episode_steps is None else checks.count(episode_steps, "episode_steps")
     with opened(env, "collect") as env:
         space, flatten = env.action_space, _flattener(env.observation_space)
@@ -96,7 +99,7 @@ def _own(env: Any, name: str) -> Any:
 
 
 def _names(env: Any, kind: str, table: np.ndarray) -> Any:
-    """The signals' names, where the environment has them and no wrapper has changed their number."""
+    """The signals' names, if the environment has them and no wrapper has changed their number."""
     names = _own(env, kind)
     fits = isinstance(names, tuple) and len(names) == table.shape[1]
     return names if fits and all(isinstance(name, str) for name in names) else None
@@ -133,7 +136,8 @@ class _Law:
                 "`policy` must be a function y -> u or have `init` and `step`, "
                 f"but is a {type(policy).__name__}. The number of steps is the keyword `steps`."
             )
-        self.policy, self.inputs, self.state = policy, inputs, None
+        self.policy: Any = policy
+        self.inputs, self.state = inputs, None
         ours = is_stateful(policy) and is_built_in(policy)
         self.fixed = jax.device_put(Flat(prepared(policy))) if ours else None
 

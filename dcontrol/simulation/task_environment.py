@@ -92,7 +92,11 @@ def _step(fixed: Flat, given: Array) -> Array:
     cost = task.stage_cost(x, u, sampled.measure(plant, before), episode.reference)
     after = sampled.advance(plant, before, u)
     after = after._replace(x=after.x + noise)
-    alive = finite_and_bounded(episode.x0)(after.x) & jnp.isfinite(sampled.measure(plant, after)).all()
+    alive = (
+        finite_and_bounded(episode.x0)(after.x) & jnp.isfinite(sampled.measure(plant, after)).all()
+    )
     # A diverged episode stays at its last state, so that its observation is still a number.
     after = jax.tree.map(lambda new, old: jnp.where(alive, new, old), after, before)
-    return jnp.concatenate([_packed(after), sampled.measure(plant, after), jnp.stack([cost, alive])])
+    return jnp.concatenate(
+        [_packed(after), sampled.measure(plant, after), jnp.stack([cost, alive])]
+    )

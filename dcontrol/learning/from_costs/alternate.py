@@ -101,7 +101,7 @@ def learn_latent(
 
 
 def _chosen(costs: list[float]) -> int:
-    """Round i + 1 tried fit i. The last fit is untried, and is trusted if its forerunner did well."""
+    """Round i + 1 tried fit i. The last, untried, is trusted if its forerunner did well."""
     if len(costs) < 3:
         return -1
     tried = np.array(costs[1:])

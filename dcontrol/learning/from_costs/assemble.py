@@ -1,6 +1,6 @@
 """An estimate as a `LatentLQR`, in coordinates whose origin is the cheapest equilibrium."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -19,6 +19,20 @@ from .regression import regress
 from .samples import Samples, Units
 
 
+class _Rest(NamedTuple):
+    """The cheapest equilibrium, in the scaled signals."""
+
+    z: np.ndarray
+    u: np.ndarray
+    y: np.ndarray
+    offset: np.ndarray
+    """What the observer adds to z there. It is zero unless the outputs are too few to undo it."""
+    along: np.ndarray
+    """A basis of the changes of (u, y) between equilibria."""
+    nearest: np.ndarray
+    """From a change of y to the one in that basis that the observer sees as most alike."""
+
+
 def as_latent_lqr(
     found: Estimate,
     samples: Samples,
@@ -30,32 +44,12 @@ def as_latent_lqr(
     limits: tuple[np.ndarray, np.ndarray],
 ) -> LatentLQR:
     """Coordinates beyond those that were found are always zero."""
-    observer, model, outputs = found.observer, found.observer.dynamics, units.outputs
-    (n, m), k, p = model.B.shape, outputs.basis.shape[1], len(outputs.mean)
-    along, z, u = _cheapest_equilibrium(found, samples.R)
-    taps = observer.taps.reshape(observer.past + 1, samples.y.shape[1] + m, n).transpose(0, 2, 1)
-    of_y, of_u = np.split(taps.sum(0), [-m], axis=1)
-
-    # Where the outputs lie only names the goal. The control law does not depend on it.
-    rows = found.rows
-    prior = model.advance(found.z[rows], samples.u[rows])
-    slope, centre = regress(prior, samples.y[rows + 1, :k], found.found.weights)
-    centre = centre + z @ slope
-
-    def offset(centre: np.ndarray) -> np.ndarray:
-        sensed = centre if features is None else features.extended(centre[None])[0]
-        return observer.kept @ z + of_y @ sensed + of_u @ u + observer.constant - z
-
-    for _ in range(3):
-        through = np.stack([offset(centre + 1e-4 * e) - offset(centre) for e in np.eye(k)], 1) / 1e-4
-        centre = centre - _inverse(through) @ offset(centre)
-
-    y_goal = outputs.mean + outputs.scale * (centre @ outputs.loadings)
-    shifts = along[:n].T @ slope
-    shown = through @ shifts.T
+    rest, outputs, m = _rest(found, samples, units, features), units.outputs, len(log.inputs)
+    wide, p = np.eye(latent, len(rest.z)), len(log.outputs)
+    y = outputs.mean + outputs.scale * (rest.y @ outputs.loadings)
     frame = LearnedFrame(
         dt=log.dt,
-        goal=Goal(np.zeros(0), units.u_mean + units.u_scale * u, y_goal),
+        goal=Goal(np.zeros(0), units.u_mean + units.u_scale * rest.u, y),
         inputs=log.inputs,
         outputs=log.outputs,
         y_scale=outputs.scale,
@@ -63,49 +57,78 @@ def as_latent_lqr(
         low=limits[0],
         high=limits[1],
         angles=np.zeros(p, bool),
-        moves=np.vstack([along[n:], (shifts @ outputs.loadings).T]),
+        moves=np.vstack([rest.along[:m], outputs.loadings.T @ rest.along[m:]]),
         set_points=np.zeros((0, p)),
-        nearest=_inverse(shown) @ through @ outputs.basis.T,
+        nearest=rest.nearest @ outputs.basis.T,
     )
-
-    wide, start = np.eye(latent, n), observer.start[0].T
-    if features is None:
-        taps = np.concatenate([taps[..., :k] @ outputs.basis.T, taps[..., k:]], -1)
-        start = start @ outputs.basis.T
-    taps = wide @ taps
     parts = (
-        (wide @ observer.kept @ wide.T, taps[0], np.eye(latent)),
-        taps[1:],
-        wide @ offset(centre),
-        wide @ start,
+        _encoder(found, rest, outputs.basis, features, wide),
+        _model(found, rest, samples, wide),
     )
-    encoder = (
-        LinearObserver(*parts)
-        if features is None
-        else NeuralObserver(*parts, outputs.basis.T, centre, features.trunk, features.top)
-    )
-    root, tilt = model.F @ z + model.shift, found.root.tilt
-    latent_model = NoisyLatentModel(
-        A=wide @ model.A @ wide.T,
-        B=wide @ model.B,
-        F=np.eye(latent, len(root)) @ model.F @ wide.T,
-        G=np.linalg.cholesky(samples.R).T,
-        q=wide @ (2 * root @ model.F),
-        r=2 * samples.R @ u + tilt,
-        c=np.asarray(root @ root + u @ samples.R @ u + tilt @ u + found.root.floor),
-        root_extra=np.full(latent, 1e-4 * np.linalg.norm(model.F) + 1e-8),
-        noise=wide @ model.noise @ wide.T,
-    )
-    arrays: Any = jax.tree.map(jnp.asarray, cast((encoder, latent_model), default_float()))
-    fields = {
-        "encoder": arrays[0],
-        "model": arrays[1],
+    encoder, model = jax.tree.map(jnp.asarray, cast(parts, default_float()))
+    fields: dict[str, Any] = {
+        "encoder": encoder,
+        "model": model,
         "frame": frame,
         "integral": IntegralAction(np.zeros((0, p)), np.zeros((m, 0))),
         "cost_scale": units.cost_scale,
         "model_dt": log.dt,
     }
     return assembled(LatentLQR, fields)
+
+
+def _encoder(
+    found: Estimate, rest: _Rest, basis: np.ndarray, features: Features | None, wide: np.ndarray
+) -> LinearObserver:
+    observer, k = found.observer, basis.shape[1]
+    taps, start = wide @ observer.by_lag, wide @ observer.start[0].T
+    if features is None:
+        taps, start = np.concatenate([taps[..., :k] @ basis.T, taps[..., k:]], -1), start @ basis.T
+    readout = (wide @ observer.kept @ wide.T, taps[0], np.eye(len(wide)))
+    parts = (readout, taps[1:], wide @ rest.offset, start)
+    if features is None:
+        return LinearObserver(*parts)
+    return NeuralObserver(*parts, basis.T, rest.y, features.trunk, features.top)
+
+
+def _model(found: Estimate, rest: _Rest, samples: Samples, wide: np.ndarray) -> NoisyLatentModel:
+    model, R, u, tilt = found.observer.dynamics, samples.R, rest.u, found.root.tilt
+    root, size = model.F @ rest.z + model.shift, len(wide)
+    return NoisyLatentModel(
+        A=wide @ model.A @ wide.T,
+        B=wide @ model.B,
+        F=np.linalg.qr(np.vstack([model.F @ wide.T, np.zeros((size, size))]), mode="r"),
+        G=np.linalg.cholesky(R).T,
+        q=wide @ (2 * root @ model.F),
+        r=2 * R @ u + tilt,
+        c=np.asarray(root @ root + u @ R @ u + tilt @ u + found.root.floor),
+        root_extra=np.full(size, 1e-4 * np.linalg.norm(model.F) + 1e-8),
+        noise=wide @ model.noise @ wide.T,
+    )
+
+
+def _rest(found: Estimate, samples: Samples, units: Units, features: Features | None) -> _Rest:
+    """Its outputs only name the goal and place references: the law does not depend on them."""
+    observer, rows, k = found.observer, found.rows, units.outputs.basis.shape[1]
+    along, z, u = _cheapest_equilibrium(found, samples.R)
+    prior = observer.dynamics.advance(found.z[rows], samples.u[rows])
+    slope, constant = regress(prior, samples.y[rows + 1, :k], found.found.weights)
+    of_y, of_u = np.split(observer.by_lag.sum(0), [-len(u)], axis=1)
+
+    def offset(y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """With its Jacobian."""
+        points = y + 1e-4 * np.eye(k + 1, k, -1)
+        added = (points if features is None else features.extended(points)) @ of_y.T
+        value = observer.kept @ z + added[0] + of_u @ u + observer.constant - z
+        return value, (added[1:] - added[0]).T / 1e-4
+
+    y = constant + z @ slope
+    for _ in range(3):
+        value, jacobian = offset(y)
+        y = y - _inverse(jacobian) @ value
+    (value, jacobian), shifts = offset(y), slope.T @ along[: len(z)]
+    nearest = _inverse(jacobian @ shifts) @ jacobian
+    return _Rest(z, u, y, value, np.vstack([along[len(z) :], shifts]), nearest)
 
 
 def _cheapest_equilibrium(found: Estimate, R: np.ndarray) -> tuple[np.ndarray, ...]:

@@ -41,9 +41,9 @@ class Found(NamedTuple):
     dynamics: Dynamics
     weights: np.ndarray
     strengths: np.ndarray
-    """How much each coordinate predicts, over what a fit to noise would."""
-    evidence: float
-    """The chi^2 of B, in the direction of the inputs for which it is least."""
+    """How much each coordinate, and then one more, predicts, over the most that noise would."""
+    evidence: np.ndarray
+    """The chi^2 of each column of B."""
     curved: bool
     """Whether the model's errors vary with the cost, as those of a nonlinear plant do."""
 
@@ -62,7 +62,8 @@ class _Step(NamedTuple):
     """`back @ v` predicts, from the features now, the signal that v reads off them a step later."""
     surprise: np.ndarray
     """The covariance of what such predictions miss."""
-    count: float
+    rows: float
+    """How many rows of equal weight the moments are worth."""
 
 
 def find_state(
@@ -83,11 +84,14 @@ def find_state(
     level, least = root.level(x), 10 * (x.shape[1] + 10)
     tries = 0
     while True:
-        found, tries = _state(_step(x, u, after, weights), root, curvature, size, weights), tries + 1
+        found, tries = (
+            _state(_step(x, u, after, weights), root, curvature, size, weights),
+            tries + 1,
+        )
         if not found.slope.size:
             return found
         z, later = (features @ found.slope + found.constant for features in (x, after))
-        missed = (later - found.dynamics.advance(z, u)) * found.strengths / found.strengths[0]
+        missed = (later - found.dynamics.advance(z, u)) * found.strengths[:-1] / found.strengths[0]
         squares = np.einsum("ij,ij->i", missed, missed)
         new = precision_by_level(level, squares, least)
         if tries == 3 or (new @ weights) ** 2 > 0.95 * (new @ new) * (weights @ weights):
@@ -116,7 +120,7 @@ def _state(step: _Step, root: Root, curvature: np.ndarray, size: int, weights: n
     blocks, missed, chance, start = [first], 0.0, 1e-300, np.sum(first**2)
     while len(blocks) <= size or 0.05 * start < np.sum(blocks[-1] ** 2) < 20 * start:
         missed += abs(np.sum(blocks[-1] * (step.surprise @ blocks[-1])))
-        chance += missed * d / step.count
+        chance += missed * d / step.rows
         blocks.append(step.back @ blocks[-1])
         if len(blocks) >= _LONGEST:
             break
@@ -131,12 +135,13 @@ def _state(step: _Step, root: Root, curvature: np.ndarray, size: int, weights: n
     values, vectors = np.linalg.eigh(spread[later, later] - both @ spread[now, later])
     noise = (vectors * np.maximum(values, 1e-12)) @ vectors.T
     fresh = spread[n : n + m, n : n + m] - spread[n : n + m, :n] @ spread[:n, n : n + m]
-    A, B, information = both[:, :n], both[:, n:], step.count * fresh
+    A, B, information = both[:, :n], both[:, n:], step.rows * fresh
     drift = step.mean[d + m :] @ axes + constant - B @ step.mean[d : d + m]
     shift = root.signals(step.centre)
     dynamics = Dynamics(_tamed(A, B, noise, information), B, drift, first.T @ axes, shift, noise)
-    evidence = float(np.linalg.eigvals(information @ B.T @ solved(noise, B)).real.min())
-    strengths = sizes[:n] / np.sqrt(chance)
+    uncertainty = np.diag(np.linalg.inv(information + 1e-9 * step.rows * np.eye(m)))
+    evidence = np.sum(B * solved(noise, B), 0) / uncertainty
+    strengths = np.append(sizes, 0)[: n + 1] / np.sqrt(chance)
     return Found(step.white @ axes, constant, dynamics, weights, strengths, evidence, False)
 
 
@@ -151,7 +156,7 @@ def _polished(axes: np.ndarray, step: _Step, root: np.ndarray, curvature: np.nda
         return axes
     inputs = slice(d, len(step.spread) - d)
     shared = step.spread[:d, inputs]
-    metric = step.count * (np.eye(d) - shared @ solved(step.spread[inputs, inputs], shared.T))
+    metric = step.rows * (np.eye(d) - shared @ solved(step.spread[inputs, inputs], shared.T))
     for _ in range(3):
         noise = V.T @ step.surprise @ V
         precision = np.linalg.inv(noise + (0.05 * abs(np.trace(noise)) / n + 1e-12) * np.eye(n))
@@ -179,4 +184,4 @@ def _tamed(A: np.ndarray, B: np.ndarray, noise: np.ndarray, information: np.ndar
         moved = np.abs(effect @ information @ effect.conj()) / np.abs(row @ noise @ row.conj())
         if abs(pole) > 0.999 and moved < _MOVED:
             change += pole * (0.99 / abs(pole) - 1) * np.outer(column, row)
-    return A + change.real
+    return A + np.real(change)

@@ -49,12 +49,17 @@ class Estimate(NamedTuple):
         return errors
 
 
-def estimate(samples: Samples, size: int, rows: np.ndarray, longest: int) -> Estimate:
-    """At most `size` coordinates, from `rows`, each of which has `longest` rows before it."""
-    best, score, fair = _improved(samples, size, rows, longest, None, None)
+def estimate(
+    samples: Samples, size: int, rows: np.ndarray, longest: int, spare: int = 0
+) -> Estimate:
+    """At most `size` coordinates, from `rows`, each of which has `longest` rows before it.
+
+    The root may have `spare` signals more than that, which shows whether `size` is too small.
+    """
+    best, score, fair = _improved(samples, (size, size + spare), rows, longest, None, None)
     for _ in range(_PASSES - 1 if best.found.slope.size else 0):
-        past = longest if best.observer.past else min(longest, 1)
-        option, new, _ = _improved(samples, size, rows, past, best, fair)
+        past = longest if best.observer.past else -(-longest // 3)
+        option, new, _ = _improved(samples, (size, size), rows, past, best, fair)
         if new < 1.01 * score:
             best = option
         if new > 0.999 * score:
@@ -65,39 +70,44 @@ def estimate(samples: Samples, size: int, rows: np.ndarray, longest: int) -> Est
 
 def _improved(
     samples: Samples,
-    size: int,
+    sizes: tuple[int, int],
     rows: np.ndarray,
     past: int,
     last: Estimate | None,
     fair: np.ndarray | None,
 ) -> tuple[Estimate, float, np.ndarray]:
-    """One pass: its estimate, that one's error, and the weights `fair` of the rows in the error."""
-    priced, u = ~np.isnan(samples.cost[rows]), samples.u[rows]
+    """One pass: its estimate, that one's error, and the weights `fair` of the rows in the error.
+
+    `sizes` are the most coordinates of the state and the most signals of the root.
+    """
+    priced, u, (size, most) = ~np.isnan(samples.cost[rows]), samples.u[rows], sizes
     x, after = (_features(samples, last, past, at) for at in (rows, rows + 1))
     start = None
     if last is not None:
         start = Root(*regress(x, last.signals, last.found.weights), *last.root[2:])
     known = (x[priced], u[priced], samples.cost[rows[priced]])
-    root, precision = fit_root(*known, samples.lowest, size, start)
+    root, precision = fit_root(*known, samples.lowest, most, start)
     signals, level = root.signals(x), root.level(x)
     order = np.argsort(level[priced])
     weights = np.interp(level, level[priced][order], _falling(precision[order]))
     curvature = 4 * (signals[priced].T * precision) @ signals[priced]
     found = find_state(x, u, after, root, curvature, size, last.found.weights if last else weights)
     z = (x @ found.slope + found.constant, after @ found.slope + found.constant)
-    # A fit with more numbers gains this much on its own rows by chance.
-    slack = 1.002 + 2 * x.shape[1] / effective_count(found.weights)
+    # Each further sample in the window gains about this much on the fit's own rows by chance.
+    chance = (samples.y.shape[1] + u.shape[1]) / effective_count(found.weights)
     del x, after, known
 
     stride = 1 + len(precision) // _JUDGED
-    fair = precision[::stride] / precision[::stride].sum() if fair is None else fair
+    fair = np.asarray(precision[::stride] / precision[::stride].sum()) if fair is None else fair
     options = []
     for observer in observers(samples, rows, z, found.weights, found.dynamics, past):
         option = Estimate(observer, root, found, rows, signals, observer.run(samples))
         errors = option.missed(samples, rows[priced][::stride])
-        options.append((option, float(fair @ np.nansum(errors**2, 1)) + 1e-7))
+        score = float(fair @ np.nansum(errors**2, 1)) + 1e-7
+        options.append((option, score * (1 + chance * observer.past)))
     least = min(score for _, score in options)
-    return *next(pair for pair in options if pair[1] <= slack * least), fair
+    option, score = next(pair for pair in options if pair[1] <= 1.002 * least)
+    return option, score, fair
 
 
 def _falling(precision: np.ndarray) -> np.ndarray:
@@ -127,5 +137,3 @@ def window_length(samples: Samples, size: int) -> int:
     while wanted > 1 and worth @ (ages >= wanted) < 0.7 * worth.sum():
         wanted -= 1
     return wanted
-
-

@@ -5,6 +5,7 @@ a gain that relies on it fails. So the fit shrinks to the cheapest rows, and tak
 window and the fewest coordinates that predict those well.
 """
 
+from itertools import product
 from typing import NamedTuple
 
 import numpy as np
@@ -31,8 +32,8 @@ class Local(NamedTuple):
 
 def fitted(samples: Samples, size: int) -> Local:
     longest = window_length(samples, size)
-    everywhere = samples.age >= 0
-    whole = Local(estimate(samples, size, samples.training(longest, 1), longest), everywhere)
+    rows = samples.training(longest, 1)
+    whole = Local(estimate(samples, size, rows, longest, spare=1), samples.age >= 0)
     regions = _regions(samples, size) if whole.estimate.found.curved else []
     if not regions:
         return whole
@@ -41,12 +42,15 @@ def fitted(samples: Samples, size: int) -> Local:
     if len(core) < _FEWEST // 4:
         return whole
     costs = samples.ahead(core)[1]
-    above = np.maximum(costs - np.nanmin(costs), 0)
-    scale = above + np.mean(above[:, 0]) + 1e-12
+    # One scale a step: weighting each error by its own cost would favour low predictions.
+    above = np.nan_to_num(costs - np.nanmin(costs))
+    scale = above.sum(0) / np.maximum(np.sum(~np.isnan(costs), 0), 1) + 1e-12
     naive = np.nanmean(((costs - costs[:, :1]) / scale) ** 2) + 1e-12
 
     def error(option: Local) -> float:
-        return float(np.nanmean((option.estimate.missed(samples, core) / scale) ** 2) / naive) ** 0.5
+        return (
+            float(np.nanmean((option.estimate.missed(samples, core) / scale) ** 2) / naive) ** 0.5
+        )
 
     def within(inside: np.ndarray, past: int, size: int) -> list[tuple[float, Local, int]]:
         rows = samples.training(past, 1)
@@ -54,7 +58,8 @@ def fitted(samples: Samples, size: int) -> Local:
         if len(samples.priced(rows)) < samples.needed(size) * (past + 2) // 2:
             return []
         option = Local(estimate(samples, size, rows, past), inside)
-        return [(error(option), option, past)]
+        chance = 2 * option.estimate.root.slope.size / len(rows)
+        return [(error(option) * (1 + chance), option, past)]
 
     options: list[tuple[float, Local, int]] = []
     for past in (past for past in (0, 1, 2, 4, 8) if past <= longest):
@@ -66,8 +71,9 @@ def fitted(samples: Samples, size: int) -> Local:
         return whole
     enough = max(_ADEQUATE, _AS_GOOD * least)
     _, best, past = next(each for each in options if each[0] <= enough)
-    for fewer in range(1, len(best.estimate.observer.dynamics.A)):
-        for found, option, _ in within(best.inside, past, fewer):
+    inner = [inside for inside in regions if inside.sum() <= best.inside.sum()]
+    for fewer, inside in product(range(1, len(best.estimate.observer.dynamics.A)), inner):
+        for found, option, _ in within(inside, past, fewer):
             if found <= enough:
                 return option
     return best

@@ -60,7 +60,7 @@ def learn_features(
     """Adam on the error of the costs' square roots, several steps ahead, from the linear fit."""
     past = max(1, min(linear.observer.past, 3))
     rows = samples.training(past, 1)
-    model = cast(_first(samples, linear, rows, past, size, hidden, rng), np.float32)
+    model: Any = cast(_first(samples, linear, rows, past, size, hidden, rng), np.float32)
     inputs, costs = samples.ahead(rows)
     window = samples.window(past, rows).reshape(len(rows), past + 1, -1)
     lowest = min(samples.lowest, float(np.nanquantile(costs, 0.01)))

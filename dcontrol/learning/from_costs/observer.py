@@ -23,6 +23,11 @@ class Observer(NamedTuple):
     start: tuple[np.ndarray, np.ndarray]
     """The slope and constant that give the z before a run from its first output."""
 
+    @property
+    def by_lag(self) -> np.ndarray:
+        """The taps as a matrix for each sample of the window."""
+        return np.stack([part.T for part in np.split(self.taps, self.past + 1)])
+
     def run(self, samples: Samples) -> np.ndarray:
         """z at every row."""
         age, rows = samples.age, np.arange(len(samples.age))

@@ -1,6 +1,6 @@
 """The square root of the cost: signals s, linear in the features, with `cost = |s|^2 + ...`."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import scipy.optimize
@@ -122,7 +122,7 @@ def _improved(
         of_slope = mixing @ (features @ (2 * pull * moved).astype(np.float32).T).T
         return pull @ residual / 2, np.concatenate([of_slope.ravel(), pull @ u, [pull.sum()]])
 
-    low = np.full(count + u.shape[1] + 1, -np.inf)
+    low: Any = np.full(count + u.shape[1] + 1, -np.inf)
     low[-1] = (lowest - root.floor) / unit
     found = scipy.optimize.minimize(
         loss,

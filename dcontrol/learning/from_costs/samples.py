@@ -90,8 +90,8 @@ def tabulated(logs: list[Log], R: np.ndarray, rng: np.random.Generator) -> tuple
     usable = seen & ~np.isnan(u).any(1)
     age = _ages(usable, ends[:-1])
     left = _ages(usable[::-1], len(u) - ends[:-1])[::-1]
-    block = np.arange(len(u)) // int(np.clip(len(u) // (5 * _HELD_OUT), 1, 200))
-    held_out = block % _HELD_OUT == rng.integers(_HELD_OUT)
+    block = np.arange(len(u)) // int(np.clip(len(u) // (5 * _HELD_OUT), 1, 50))
+    held_out = rng.permutation(block[-1] + 1)[block] % _HELD_OUT == 0
     lowest = 0.0 if least >= 0 else float(2 * least - middle) / scale
     samples = Samples(y, np.nan_to_num(u), cost, R, lowest, age, left, held_out)
     return samples, Units(outputs, u_mean, u_scale, scale)
