@@ -17,7 +17,7 @@ from .samples import Samples
 _FEWEST = 150
 """Rows in the smallest region."""
 
-_ADEQUATE = 0.02
+_ADEQUATE = 0.1
 """An error that needs no improving, as a share of that of guessing that the cost stays."""
 
 _AS_GOOD, _WORTH_IT = 1.1, 1.3

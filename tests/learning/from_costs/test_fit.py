@@ -106,18 +106,19 @@ def test_the_gain_is_the_riccati_gain():
 
 
 def test_the_reported_error_is_that_of_the_policy_on_a_new_log():
-    fit, log = fitted(), TRUE.log(4000, 5)
-    policy, ahead = fit.policy, np.arange(1, 3990)[:, None] + np.arange(8)
+    first, log = TRUE.log(30_000, 4), TRUE.log(10_000, 5)
+    fit = dc.fit_latent(first, latent=3, R=0.1)
+    policy, ahead = fit.policy, np.arange(1, 9990)[:, None] + np.arange(8)
 
     def step(state, row):
         state = policy.step(state, row[0], applied=row[1])[0]
         return state, policy.latent(state)
 
-    z = jax.lax.scan(step, policy.init(log.y[0]), (log.y[1:3990], log.u[:3989]))[1]
+    z = jax.lax.scan(step, policy.init(log.y[0]), (log.y[1:9990], log.u[:9989]))[1]
     missed = jax.vmap(policy.predict_cost)(z, log.u[ahead]) - log.cost[ahead]
-    variance = np.var(log.cost - 0.1 * np.sum(log.u**2, 1))
+    variance = np.var(first.cost - 0.1 * np.sum(first.u**2, 1))
     assert np.abs(np.mean(missed, 0)).max() < 0.1 * variance**0.5
-    assert np.mean(missed**2) / variance == pytest.approx(fit.error, rel=0.35)
+    assert np.mean(missed**2) / variance == pytest.approx(fit.error, rel=0.25)
     assert fit.errors[0] < fit.error < fit.naive_error and not fit.problems
     assert fit.used == 2 and "2 of the 3 latent coordinates" in repr(fit)
 
