@@ -102,7 +102,7 @@ def find_state(
 
 def _step(x: np.ndarray, u: np.ndarray, after: np.ndarray, weights: np.ndarray) -> _Step:
     d, m = x.shape[1], u.shape[1]
-    mean, spread = covariance(np.hstack([x, u, after]), weights)
+    mean, spread = covariance([x, u, after], weights)
     white = whitener(spread[:d, :d])
     colour, into = white.T @ spread[:d, :d], scipy.linalg.block_diag(white, np.eye(m), white)
     spread, d = into.T @ spread @ into, white.shape[1]

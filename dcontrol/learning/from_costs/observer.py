@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from .dynamics import Dynamics
-from .regression import covariance, regress, solved
+from .regression import blocks, covariance, regress, solved
 from .samples import Samples
 
 _RIDGE = 1e-7
@@ -34,7 +34,8 @@ class Observer(NamedTuple):
         before = (samples.y @ self.start[0] + self.start[1]) * (age == 0)[:, None]
         last = samples.u[rows - 1] * (age > 0)[:, None]
         z = self.dynamics.advance(before, last) @ self.kept.T
-        z += samples.window(self.past, rows) @ self.taps + self.constant
+        for some in blocks(len(rows)):
+            z[some] += samples.window(self.past, rows[some]) @ self.taps + self.constant
         # Each pass doubles the number of earlier rows that have been summed.
         carry, span = self.kept @ self.dynamics.A, 1
         while span <= age.max() and np.abs(carry).max(initial=0) > 1e-12:
@@ -54,7 +55,7 @@ def observers(
     """Stable observers that imitate z, given at `rows` and one later, by the length of window."""
     n, width = len(dynamics.A), samples.y.shape[1] + samples.u.shape[1]
     prior = dynamics.advance(z[0], samples.u[rows])
-    table = np.hstack([z[1], prior, samples.window(longest, rows + 1)])
+    table = [z[1], prior, samples.window(longest, rows + 1)]
     mean, spread = covariance(table, weights)
     spread[n : 2 * n, n : 2 * n] += _RIDGE * np.eye(n)
     start = regress(samples.y[rows + 1], z[0], weights)

@@ -1,5 +1,7 @@
 """Weighted least squares on features that may be nearly dependent."""
 
+from typing import Any
+
 import numpy as np
 
 _DEPENDENT = 1e-11
@@ -14,13 +16,22 @@ def moments(a: np.ndarray, b: np.ndarray, weights: np.ndarray) -> np.ndarray:
     return (a * (weights / weights.sum())[:, None]).T @ b
 
 
-def covariance(x: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The weighted mean and covariance of the rows."""
-    share = weights / weights.sum()
-    mean = share @ x
-    scaled = x - mean
-    scaled *= np.sqrt(share)[:, None]
-    return mean, scaled.T @ scaled
+def covariance(x: Any, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The weighted mean and covariance of the rows of a table, or of a list of tables."""
+    tables, share = x if isinstance(x, list) else [x], weights / weights.sum()
+    mean = np.concatenate([share @ table for table in tables])
+    spread = np.zeros((len(mean), len(mean)))
+    for rows in blocks(len(share)):
+        scaled = np.hstack([table[rows] for table in tables])
+        scaled -= mean
+        scaled *= np.sqrt(share[rows, None])
+        spread += scaled.T @ scaled
+    return mean, spread
+
+
+def blocks(count: int) -> list[slice]:
+    """Runs of rows that stay in the cache while they are worked on."""
+    return [slice(i, i + 1024) for i in range(0, count, 1024)]
 
 
 def whitener(spread: np.ndarray) -> np.ndarray:
@@ -41,7 +52,7 @@ def regress(
 ) -> tuple[np.ndarray, np.ndarray]:
     """The slope and the constant of `target = x @ slope + constant`."""
     size = x.shape[1]
-    mean, spread = covariance(np.hstack([x, target]), weights)
+    mean, spread = covariance([x, target], weights)
     slope = solved(spread[:size, :size], spread[:size, size:])
     return slope, mean[size:] - mean[:size] @ slope
 

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import scipy.optimize
 
-from .regression import covariance, moments, precision_by_level, regress, whitener
+from .regression import blocks, covariance, moments, precision_by_level, regress, whitener
 
 _ITERATIONS = 25
 
@@ -105,7 +105,8 @@ def _improved(
     mixing = whitener(sizes + (1e-2 * np.trace(sizes) + 1e-12) * np.eye(rank)).T
     # Single precision halves the memory traffic, which is all that an evaluation costs.
     features = np.ones((white.shape[1] + 1, len(x)), np.float32)
-    features[:-1] = white.T @ x.T - (mean @ white)[:, None]
+    for rows in blocks(len(x)):
+        features[:-1, rows] = white.T @ (x[rows] - mean).T
     signals, count = np.ascontiguousarray(signals.T), rank * len(features)
     base = u @ root.tilt + root.floor - cost
     unit = np.sqrt(share @ (level + base) ** 2) + 1e-12
