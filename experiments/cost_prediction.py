@@ -138,7 +138,13 @@ def simulated(true: Hidden, law: Callable[[np.ndarray], np.ndarray]) -> float:
 
 
 def rivals(plants: int) -> None:
-    titles = ("cost prediction", "PCA", "autoencoder", "PCA with every state", "no control")
+    titles = (
+        "cost prediction",
+        "PCA",
+        "autoencoder",
+        "PCA with a component for every state",
+        "no control",
+    )
     header("distractors", *titles)
     for distractors in (0, 2, 4, 12, 24, 48):
         ratios = []

@@ -91,7 +91,10 @@ def opened(env: Any, needed_by: str) -> Iterator[Any]:
 
 
 def action_limits(env: Any) -> tuple[np.ndarray, np.ndarray]:
-    return env.action_space.low.ravel().astype(float), env.action_space.high.ravel().astype(float)
+    """Some environments write the largest float where they mean no limit."""
+    ends = np.array([env.action_space.low.ravel(), env.action_space.high.ravel()], float)
+    low, high = np.where(np.abs(ends) < 1e30, ends, np.copysign(np.inf, ends))
+    return low, high
 
 
 def _own(env: Any, name: str) -> Any:

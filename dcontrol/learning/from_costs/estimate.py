@@ -117,10 +117,7 @@ def _falling(precision: np.ndarray) -> np.ndarray:
 
 def _features(samples: Samples, last: Estimate | None, past: int, rows: np.ndarray) -> np.ndarray:
     window = samples.window(past, rows)
-    if last is None:
-        return window
-    prior = last.observer.dynamics.advance(last.z[rows - 1], samples.u[rows - 1])
-    return np.hstack([window, prior])
+    return np.hstack([window, last.observer.prior(samples, last.z, rows)]) if last else window
 
 
 def window_length(samples: Samples, size: int) -> int:

@@ -74,6 +74,7 @@ def quiet_fit(
     policy = as_latent_lqr(
         local.estimate, samples, units, features, log=logs[0], latent=latent, limits=limits
     )
+    policy.model.solved()  # A model that has no stabilising gain raises here, not at first use.
     return reported(policy, samples, local)
 
 

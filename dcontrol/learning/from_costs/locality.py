@@ -48,9 +48,8 @@ def fitted(samples: Samples, size: int) -> Local:
     naive = np.nanmean(((costs - costs[:, :1]) / scale) ** 2) + 1e-12
 
     def error(option: Local) -> float:
-        return (
-            float(np.nanmean((option.estimate.missed(samples, core) / scale) ** 2) / naive) ** 0.5
-        )
+        missed = option.estimate.missed(samples, core) / scale
+        return float(np.sqrt(np.nanmean(missed**2) / naive))
 
     def within(inside: np.ndarray, past: int, size: int) -> list[tuple[float, Local, int]]:
         rows = samples.training(past, 1)

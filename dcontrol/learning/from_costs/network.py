@@ -63,7 +63,7 @@ def learn_features(
     model: Any = cast(_first(samples, linear, rows, past, size, hidden, rng), np.float32)
     inputs, costs = samples.ahead(rows)
     window = samples.window(past, rows).reshape(len(rows), past + 1, -1)
-    lowest = min(samples.lowest, float(np.nanquantile(costs, 0.01)))
+    lowest = min(linear.root.floor, float(np.nanquantile(costs, 0.01)))
     data = cast(_Batch(window, inputs, costs - lowest), np.float32)
     aside = np.arange(len(rows)) * 50 // len(rows) % 10 == 0
     check = jax.tree.map(lambda a: a[aside][:: 1 + aside.sum() // 4096], data)

@@ -28,12 +28,16 @@ class Observer(NamedTuple):
         """The taps as a matrix for each sample of the window."""
         return np.stack([part.T for part in np.split(self.taps, self.past + 1)])
 
+    def prior(self, samples: Samples, z: np.ndarray, rows: np.ndarray) -> np.ndarray:
+        """What the model expects at these rows from the one before, given z at every row."""
+        first = (samples.age[rows] <= 0)[:, None]
+        before = np.where(first, samples.y[rows] @ self.start[0] + self.start[1], z[rows - 1])
+        return self.dynamics.advance(before, samples.u[rows - 1] * ~first)
+
     def run(self, samples: Samples) -> np.ndarray:
         """z at every row."""
         age, rows = samples.age, np.arange(len(samples.age))
-        before = (samples.y @ self.start[0] + self.start[1]) * (age == 0)[:, None]
-        last = samples.u[rows - 1] * (age > 0)[:, None]
-        z = self.dynamics.advance(before, last) @ self.kept.T
+        z = self.prior(samples, np.zeros((len(rows), len(self.kept))), rows) @ self.kept.T
         for some in blocks(len(rows)):
             z[some] += samples.window(self.past, rows[some]) @ self.taps + self.constant
         # Each pass doubles the number of earlier rows that have been summed.
