@@ -111,8 +111,11 @@ def _rest(found: Estimate, samples: Samples, units: Units, features: Features | 
     """Its outputs only name the goal and place references: the law does not depend on them."""
     observer, rows, k = found.observer, found.rows, units.outputs.basis.shape[1]
     along, z, u = _cheapest_equilibrium(found, samples.R)
-    prior = observer.dynamics.advance(found.z[rows], samples.u[rows])
-    slope, constant = regress(prior, samples.y[rows + 1, :k], found.found.weights)
+    away = observer.dynamics.advance(found.z[rows], samples.u[rows]) - z
+    if found.found.curved:  # Else the goal's cosine would be the mean cosine of the region.
+        first, second = np.triu_indices(min(len(z), 12))
+        away = np.hstack([away, away[:, first] * away[:, second]])
+    slope, y = regress(away, samples.y[rows + 1, :k], found.found.weights)
     of_y, of_u = np.split(observer.by_lag.sum(0), [-len(u)], axis=1)
 
     def offset(y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -122,11 +125,10 @@ def _rest(found: Estimate, samples: Samples, units: Units, features: Features | 
         value = observer.kept @ z + added[0] + of_u @ u + observer.constant - z
         return value, (added[1:] - added[0]).T / 1e-4
 
-    y = constant + z @ slope
     for _ in range(3):
         value, jacobian = offset(y)
         y = y - _inverse(jacobian) @ value
-    (value, jacobian), shifts = offset(y), slope.T @ along[: len(z)]
+    (value, jacobian), shifts = offset(y), slope[: len(z)].T @ along[: len(z)]
     nearest = _inverse(jacobian @ shifts) @ jacobian
     return _Rest(z, u, y, value, np.vstack([along[len(z) :], shifts]), nearest)
 

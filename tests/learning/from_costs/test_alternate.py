@@ -35,6 +35,7 @@ def test_a_fit_to_whole_swings_keeps_to_the_top():
     true = np.linalg.eigvals(dc.linearize(pendulum.plant(), [0, 0], [0]).A)
     np.testing.assert_allclose(poles, np.sort(true), atol=0.02)
     assert fit.coverage < 0.2 and "local" in repr(fit) and balances(fit.policy)
+    np.testing.assert_allclose(fit.policy.goal.y, [1, 0, 0], atol=0.01)
 
 
 def test_bad_settings_cost_no_steps():
