@@ -36,7 +36,7 @@ def balancing(seeds: int) -> None:
         shares, times = [], []
         for seed in range(seeds):
             learn, start = dc.learn_latent, np.array([time.perf_counter(), time.process_time()])
-            run = learn("Pendulum-v1", latent=4, R=0.001, steps=steps, seed=100 + seed, **options)
+            run = learn("Pendulum-v1", latent=4, R=0.001, steps=steps, seed=200 + seed, **options)
             times.append([time.perf_counter(), time.process_time()] - start)
             shares.append(f"{balanced(run.policy):.0%}")
         row(name, steps, ", ".join(shares), *np.median(times, 0))
@@ -46,7 +46,7 @@ def swinging_up(seeds: int) -> None:
     header("method", "steps", "return, by seed")
     for observer, latent in (("linear", 4), ("neural", 8)):
         settings: Any = {"latent": latent, "R": 0.001, "observer": observer}
-        runs = [dc.learn_latent("Pendulum-v1", seed=100 + s, **settings) for s in range(seeds)]
+        runs = [dc.learn_latent("Pendulum-v1", seed=200 + s, **settings) for s in range(seeds)]
         returns = ", ".join(f"{pendulum_return(run.policy):.0f}" for run in runs)
         row(f"learn_latent, {observer} observer", runs[0].steps, returns)
     row(SAC[0], SAC[1], str(SAC[2]))

@@ -73,6 +73,7 @@ def learn_latent(
     ends = checks.count(steps, "steps", least=rounds) * np.arange(rounds + 1) // rounds
     seeds = np.random.default_rng(checks.count(seed, "seed", least=0)).integers(2**31, size=rounds)
     logs: list[Log] = []
+    batches: list[list[Log]] = []
     fits: list[LatentFit] = []
     history: list[Round] = []
     with opened(env, "learn_latent") as env:
@@ -90,20 +91,34 @@ def learn_latent(
                 options=options,
                 seed=own,
             )
+            batches.append(new)
             logs += new
             fits.append(quiet_fit(logs, latent, R, seed, observer, limits, hidden))
-            cost = np.nanmean(np.concatenate([np.asarray(log.cost) for log in new]))
-            history.append(Round(sum(map(len, logs)), float(cost), fits[-1].error))
-    fit = fits[_chosen([each.cost for each in history])]
+            history.append(Round(sum(map(len, logs)), float(_costs(new).mean()), fits[-1].error))
+    fit = fits[_chosen(batches)]
     for problem in fit.problems:
         warnings.warn(problem, stacklevel=2)
     return LatentRun(fit, logs, tuple(history))
 
 
-def _chosen(costs: list[float]) -> int:
-    """Round i + 1 tried fit i. The last, untried, is trusted if its forerunner did well."""
-    if len(costs) < 3:
+def _chosen(rounds: list[list[Log]]) -> int:
+    """Which fit to keep. Round i + 1 tried fit i, and the last fit is untried.
+
+    That one has seen the most, so it is kept unless its forerunner was clearly not the best.
+    """
+    if len(rounds) < 3:
         return -1
-    tried = np.array(costs[1:])
-    gained = abs(costs[0] - tried.min())
-    return -1 if tried[-1] <= tried.min() + 0.1 * gained else int(tried.argmin())
+    means = np.array([_costs(logs).mean() for logs in rounds])
+    best = 1 + int(means[1:].argmin())
+    doubt = 0.0
+    for logs in (rounds[best], rounds[-1]):
+        # Episodes differ by their starts; the parts of one long episode have to stand in for them.
+        parts = np.array_split(_costs(logs), min(max(len(logs), 4), len(_costs(logs))))
+        doubt += np.var([part.mean() for part in parts]) / max(len(parts) - 1, 1)
+    slack = 3 * np.sqrt(doubt) + 0.1 * abs(means[0] - means[best])
+    return best - 1 if means[-1] > means[best] + slack else -1
+
+
+def _costs(logs: list[Log]) -> np.ndarray:
+    costs = np.concatenate([np.asarray(log.cost) for log in logs])
+    return costs[~np.isnan(costs)]

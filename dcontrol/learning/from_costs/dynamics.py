@@ -44,6 +44,8 @@ class Found(NamedTuple):
     """How much each coordinate, and then one more, predicts, over the most that noise would."""
     evidence: np.ndarray
     """The chi^2 of each column of B."""
+    tamed: bool
+    """Whether a mode seemed to grow beyond the reach of the inputs."""
     curved: bool
     """Whether the model's errors vary with the cost, as those of a nonlinear plant do."""
 
@@ -138,11 +140,12 @@ def _state(step: _Step, root: Root, curvature: np.ndarray, size: int, weights: n
     A, B, information = both[:, :n], both[:, n:], step.rows * fresh
     drift = step.mean[d + m :] @ axes + constant - B @ step.mean[d : d + m]
     shift = root.signals(step.centre)
-    dynamics = Dynamics(_tamed(A, B, noise, information), B, drift, first.T @ axes, shift, noise)
+    A, tamed = _tamed(A, B, noise, information)
+    dynamics = Dynamics(A, B, drift, first.T @ axes, shift, noise)
     uncertainty = np.diag(np.linalg.inv(information + 1e-9 * step.rows * np.eye(m)))
     evidence = np.sum(B * solved(noise, B), 0) / uncertainty
     strengths = np.append(sizes, 0)[: n + 1] / np.sqrt(chance)
-    return Found(step.white @ axes, constant, dynamics, weights, strengths, evidence, False)
+    return Found(step.white @ axes, constant, dynamics, weights, strengths, evidence, tamed, False)
 
 
 def _polished(axes: np.ndarray, step: _Step, root: np.ndarray, curvature: np.ndarray) -> np.ndarray:
@@ -172,16 +175,18 @@ def _polished(axes: np.ndarray, step: _Step, root: np.ndarray, curvature: np.nda
     return V if chi < 3 * root.size + 30 else axes
 
 
-def _tamed(A: np.ndarray, B: np.ndarray, noise: np.ndarray, information: np.ndarray) -> np.ndarray:
-    """A, with each growing mode that the inputs do not measurably move made to decay.
+def _tamed(
+    A: np.ndarray, B: np.ndarray, noise: np.ndarray, information: np.ndarray
+) -> tuple[np.ndarray, bool]:
+    """A, with growing modes that no input measurably moves made to decay; and if there were any.
 
     The Riccati gain would spend any input on such a mode, through a B that is only noise.
     """
     poles, right = np.linalg.eig(A)
-    change = np.zeros_like(right)
-    for pole, column, row in zip(poles, right.T, np.linalg.pinv(right), strict=True):
-        effect = row @ B
-        moved = np.abs(effect @ information @ effect.conj()) / np.abs(row @ noise @ row.conj())
-        if abs(pole) > 0.999 and moved < _MOVED:
-            change += pole * (0.99 / abs(pole) - 1) * np.outer(column, row)
-    return A + np.real(change)
+    left = np.linalg.pinv(right)
+    effects = left @ B
+    moved = np.abs(np.sum(effects @ information * effects.conj(), 1))
+    moved /= np.abs(np.sum(left @ noise * left.conj(), 1)) + 1e-300
+    wild = (np.abs(poles) > 0.999) & (moved < _MOVED)
+    change = right[:, wild] * (poles[wild] * (0.99 / np.abs(poles[wild]) - 1)) @ left[wild]
+    return A + np.real(change), bool(wild.any())

@@ -70,8 +70,10 @@ def fitted(samples: Samples, size: int) -> Local:
         return whole
     enough = max(_ADEQUATE, _AS_GOOD * least)
     _, best, past = next(each for each in options if each[0] <= enough)
-    # A coordinate that is left out may be a slow state, so that takes a closer match.
-    enough = min(enough, max(_ADEQUATE / 5, 2.5 * least))
+    # A coordinate that is left out may be a slow state, so that takes a closer match. But a mode
+    # that grows beyond the reach of the inputs is the nonlinearity in disguise, and had better go.
+    close = min(enough, max(_ADEQUATE / 5, 2.5 * least))
+    enough = max(enough, 2 * _ADEQUATE) if best.estimate.found.tamed else close
     inner = [inside for inside in regions if inside.sum() <= best.inside.sum()]
     for fewer, inside in product(range(1, len(best.estimate.observer.dynamics.A)), inner):
         for found, option, _ in within(inside, past, fewer):

@@ -3,6 +3,7 @@ import numpy as np
 import pytest
 
 import dcontrol as dc
+from dcontrol.learning.from_costs.alternate import _chosen
 from plants import pendulum
 
 
@@ -43,3 +44,14 @@ def test_bad_settings_cost_no_steps():
     with pytest.raises(dc.InputError, match="`R`"):
         dc.learn_latent(env, latent=2, R=-1)
     assert not env.count
+
+
+def test_an_earlier_fit_is_kept_only_if_it_was_clearly_better():
+    rng = np.random.default_rng(0)
+
+    def rounds(*means):
+        episode = lambda cost: dc.Log(np.ones(5), np.ones(5), dt=1, cost=np.full(5, cost))
+        return [[episode(rng.normal(mean)) for _ in range(20)] for mean in means]
+
+    assert _chosen(rounds(6, 6, 5.6, 6)) == -1
+    assert _chosen(rounds(9, 5, 1, 6)) == 1
