@@ -18,13 +18,14 @@ __all__ = [  # noqa: F405, RUF022
     "simulate", "compile", "evaluate", "train",
     # Working from data
     "Log", "read_log", "identify", "Model", "filter_states", "smooth_states",
+    "fit_latent", "learn_latent",
     # Linear design
     "StateSpace", "tf", "dare", "care", "dlyap", "lyap", "lqr", "kalman", "lqg",
     # Analysis
     "spectral_radius", "stability_loss", "Margins", "margins", "margin_loss",
     "region_of_attraction",
     # Files and other libraries
-    "save", "load", "export_c", "to_control", "from_control",
+    "save", "load", "export_c", "to_control", "from_control", "to_gymnasium", "collect",
     # Errors
     "Error", "InputError", "SolveError", "MarginError", "TrainingError", "ArchiveError",
     "Interrupted",

@@ -19,6 +19,8 @@ from .export.files import export_c
 from .io.archive import load, save
 from .io.log_files import read_log
 from .io.python_control import from_control, to_control
+from .learning.from_costs.alternate import learn_latent
+from .learning.from_costs.fit import fit_latent
 from .learning.identification.identify import identify
 from .learning.identification.model import Model
 from .learning.train import train
@@ -47,6 +49,8 @@ from .policies.lqr import lqr
 from .policies.mlp import MLP
 from .policies.mpc import MPC
 from .policies.pid import PID
+from .simulation.collect import collect
+from .simulation.environment import to_gymnasium
 from .simulation.evaluate import evaluate
 from .simulation.program import compile
 from .simulation.simulate import simulate
