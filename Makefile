@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint benchmark
+.PHONY: demo test lint benchmark studies
 
 demo: $(VENV)/has-base
 	$(BIN)/dcontrol train cartpole
@@ -18,6 +18,12 @@ lint: $(VENV)/has-test $(VENV)/has-lint
 
 benchmark: $(VENV)/has-benchmark
 	$(BIN)/python -m experiments.benchmarks
+
+STUDIES = acceptance robust_training derivative_feedback four_disk cartpole_study measured_logs \
+	cost_prediction black_box pixels
+
+studies: $(VENV)/has-test
+	for name in $(STUDIES); do $(BIN)/python -m experiments.$$name || exit; done
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

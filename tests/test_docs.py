@@ -5,6 +5,8 @@ from pathlib import Path
 import jax
 import pytest
 
+import dcontrol as dc
+
 ROOT = Path(__file__).parent.parent
 HEATERS = "tclab_two_heaters.txt"
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -27,3 +29,8 @@ def test_links_lead_somewhere():
     for page in PAGES:
         for target in re.findall(r"\]\(([^)#]+)", page.read_text()):
             assert (page.parent / target).exists(), (page.name, target)
+
+
+def test_the_api_page_has_every_public_name():
+    named = set(re.findall(r"`(\w+)", (ROOT / "docs/api.md").read_text()))
+    assert not set(dc.__all__) - named

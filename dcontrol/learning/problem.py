@@ -10,7 +10,7 @@ import numpy as np
 from ..eager import Array, brief_jit, cast, to_numpy
 from ..model.curvature import slope
 from ..model.signals import wrap
-from ..model.task import Episode, Task
+from ..model.task import Episode, Task, first_values
 from ..policies.local_design import LocalDesign, moments
 from ..policies.local_model import sample_episodes
 from ..simulation.program import stage_cost
@@ -103,14 +103,6 @@ def problem_for(task: Task, design: LocalDesign, seed: int, stabilize: bool) -> 
     return Problem(task, episodes, targets, scale[:n], scale[n:], to_go, slack, bool(tilted))
 
 
-@brief_jit
-def _next_states(task: Task, x: Array, u: Array) -> tuple[Array, Array]:
-    def one(x: Array) -> tuple[Array, Array]:
-        return task.plant.f(x, u), task.stage_cost(x, u, task.plant.measure(x, u), None)
-
-    return jax.vmap(one)(x)
-
-
 def fits_float32(problem: Problem, pace: float) -> bool:
     """Whether single precision resolves the task's motion and cost. It is twice as fast."""
     task, scale = problem.task, np.asarray(problem.x_scale)
@@ -118,10 +110,10 @@ def fits_float32(problem: Problem, pace: float) -> bool:
         return False
     point = (task, problem.episodes.x0[:64], task.goal.u)
     with jax.enable_x64(True):
-        exact = to_numpy(_next_states(*point))
+        exact = to_numpy(first_values(*point)[::2])
     try:
         with jax.enable_x64(False):
-            rounded = to_numpy(_next_states(*cast(point, np.float32)))
+            rounded = to_numpy(first_values(*cast(point, np.float32))[::2])
     except OverflowError:  # An integer such as 293**4.
         return False
     errors = [np.abs(a - b).max(0) for a, b in zip(exact, rounded, strict=True)]

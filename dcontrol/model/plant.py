@@ -82,7 +82,7 @@ class Plant(eqx.Module):
         A dict of `params` need hold only those that change.
         """
         plant = self
-        if params is not None:
+        if jax.tree.leaves(params):
             if isinstance(self.params, Mapping) and isinstance(params, Mapping):
                 checks.known(params, list(self.params), "params")
                 params = {**self.params, **params}

@@ -135,7 +135,7 @@ class Task(eqx.Module):
         return cast(Episode(self.start(first, dtype=dtype), params, reference), dtype)
 
     def plant_for(self, episode: Episode) -> Plant:
-        return self.plant.replace(params=episode.params) if episode.params else self.plant
+        return self.plant.replace(params=episode.params)
 
     def stage_cost(self, x: Array, u: Array, y: Array, reference: Array | None) -> Array:
         """The cost of one sample, whichever way it was given."""
@@ -198,7 +198,9 @@ def _sample_starts(start: UserFunction) -> np.ndarray:
 
 
 @brief_jit
-def _first_values(task: Task, starts: Array, u: Array) -> tuple[Array, ...]:
+def first_values(task: Task, starts: Array, u: Array) -> tuple[Array, ...]:
+    """`f`, the output and the stage cost at each start."""
+
     def one(x: Array) -> tuple[Array, ...]:
         y = task.plant.measure(x, u)
         return task.plant.f(x, u), y, task.stage_cost(x, u, y, None)
@@ -209,7 +211,7 @@ def _first_values(task: Task, starts: Array, u: Array) -> tuple[Array, ...]:
 def _check_start(task: Task, starts: np.ndarray) -> None:
     u = np.asarray(task.goal.u)
     names = ("f", "output", "output_cost" if task.cost is None else "cost")
-    for name, values in zip(names, _first_values(task, starts, u), strict=True):
+    for name, values in zip(names, first_values(task, starts, u), strict=True):
         bad = ~np.isfinite(np.asarray(values).reshape(len(starts), -1)).all(1)
         if bad.any():
             raise InputError(

@@ -114,7 +114,7 @@ def _errors(plant: Plant, scheme: Scheme, substeps: Array, params: Any, x: Array
     spread = jnp.where(plant.signals.state_angles, jnp.minimum(spread, 2 * np.pi), spread)
 
     def episode(params: Any, x: Array, u: Array, valid: Array) -> Array:
-        varied = plant.replace(params=params) if params else plant
+        varied = plant.replace(params=params)
 
         def advance(x: Array, u: Array) -> Array:
             return x + change(scheme, substeps, lambda x: varied.f(x, u), x, plant.dt)

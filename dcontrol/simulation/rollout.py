@@ -126,11 +126,10 @@ def rollout(
     policy = cast(policy, dtype)
     tells = drive.exploration is not None
 
-    def plant_for(episode: Episode) -> Plant:
-        return plant.replace(params=episode.params) if episode.params else plant
-
     def begin(episode: Episode, held: Array, sensor: Any) -> closed.Loop:
-        return closed.begin(plant_for(episode), policy, episode.x0, held, _sensing(plant, sensor))
+        return closed.begin(
+            plant.replace(params=episode.params), policy, episode.x0, held, _sensing(plant, sensor)
+        )
 
     def step(fixed: Any, carry: Any, now: Drive) -> tuple[Any, Any]:
         (episode, extra), (before, last, total, alive) = fixed, carry
@@ -142,7 +141,12 @@ def rollout(
             _adding(now.process),
         )
         after, sample = closed.step(
-            plant_for(episode), policy, before, taps, reference=reference, applied=last
+            plant.replace(params=episode.params),
+            policy,
+            before,
+            taps,
+            reference=reference,
+            applied=last,
         )
         moment = Moment(episode, extra, before, sample, after, reference, alive)
         points = jnp.zeros((), dtype) if score is None else score(moment)
