@@ -99,7 +99,7 @@ def _shape(loop: LinearLoop, n: int, unit: np.ndarray) -> np.ndarray:
     A, B = loop.closed.A + np.eye(len(loop.closed.A)), loop.closed.B[:, : len(unit)] * unit
     moved = np.abs(np.diag(scipy.linalg.solve_discrete_lyapunov(A, B @ B.T)))[:n]
     # A state that no input reaches, such as a distractor's, has only rounding error here.
-    reached = B.any(1)
+    reached = np.abs(B).sum(1) > 0
     for _ in A:
         reached = reached | (A[:, reached] != 0).any(1)
     moved = np.where(reached[:n] & (moved > 0), moved, moved.max() or 1)
