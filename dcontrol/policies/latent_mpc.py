@@ -91,19 +91,18 @@ class LatentMPC(Iterative):
 
     @precise
     def init(self, y: Any) -> PlanningState:
-        y, (n, m) = jnp.asarray(signal(y, self.lqr.frame.outputs, "y")), self.lqr.model.B.shape
+        y, (n, m) = jnp.asarray(signal(y, None, "y")), self.lqr.model.B.shape
         u = self.lqr.frame.limit(jnp.asarray(self.goal.u.astype(y.dtype)))
         return PlanningState(self.lqr.init(y), self.planner.blank(n, m, 0, y.dtype), u)
 
     def step(
         self, state: PlanningState, y: Any, reference: Any = None, applied: Any = None
     ) -> tuple[PlanningState, Array]:
-        frame, model = self.lqr.frame, self.lqr.model
-        given = (
-            signal(reference, frame.outputs, "reference"),
-            signal(applied, frame.inputs, "applied"),
+        reference = signal(reference, None, "reference")
+        applied = signal(applied, self.lqr.frame.inputs, "applied")
+        return _step(
+            self, self.lqr.model.solution(), state, signal(y, None, "y"), reference, applied
         )
-        return _step(self, model.solution(), state, signal(y, frame.outputs, "y"), *given)
 
     def __repr__(self) -> str:
         return f"LatentMPC({self.lqr}, horizon={self.planner.horizon})"
@@ -116,10 +115,11 @@ def _step(
     policy, solution, state, applied = cast((policy, solution, state, applied), y.dtype)
     lqr, model, frame = policy.lqr, policy.lqr.model, policy.lqr.frame
     (Q, R), scale = model.weights(), frame.u_scale.astype(y.dtype)
-    last = state.u if applied is None else applied
+    last = state.u if applied is None else jnp.where(jnp.isfinite(applied), applied, state.u)
     solved = changed(lqr, model=changed(model, gain=solution.K))
     seen, _ = solved.step(state.seen, y, reference, last)
-    holding = frame.wanted_input(frame.see(y, reference).holding)
+    wanted = None if reference is None else lqr.sensed(reference, "reference")
+    holding = frame.wanted_input(frame.see(lqr.sensed(y), wanted).holding)
 
     def cost(z: Array, u: Array) -> Array:
         if policy.cost is not None:

@@ -160,16 +160,14 @@ def require_regulator(task: Task, regulator: Regulator, otherwise: str) -> None:
         )
 
 
-def signal(value: Any, names: tuple[str, ...], argument: str) -> Any:
-    """A vector for these signals, or None. Called eagerly, it is float64."""
+def signal(value: Any, names: tuple[str, ...] | None, argument: str) -> Any:
+    """A vector, for these signals if they are given; or None. Called eagerly, it is float64."""
     if value is None:
         return None
-    value = np.asarray(value, float) if is_eager() else jnp.asarray(value)
-    if value.shape != (len(names),) and (value.shape, len(names)) != ((), 1):
+    value = np.asarray(value, float) if is_eager() else jnp.asarray(value) * 1.0
+    if names and value.shape != (len(names),) and (value.shape, len(names)) != ((), 1):
         raise InputError(f"`{argument}` must hold {names}, but has shape {value.shape}.")
-    return (
-        value.reshape(-1) if is_eager() else value.reshape(-1).astype(jnp.result_type(value, 1.0))
-    )
+    return value.reshape(-1)
 
 
 @brief_jit
