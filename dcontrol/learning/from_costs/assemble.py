@@ -139,7 +139,7 @@ def _cheapest_equilibrium(found: Estimate, R: np.ndarray) -> tuple[np.ndarray, .
     n = len(model.A)
     rest = np.hstack([np.eye(n) - model.A, -model.B])
     point, along = np.linalg.pinv(rest) @ model.drift, np.linalg.svd(rest)[2][n:].T
-    curvature = scipy.linalg.block_diag(model.F.T @ model.F, R)
+    curvature = np.asarray(scipy.linalg.block_diag(model.F.T @ model.F, R))
     slope = curvature @ point + np.concatenate([model.shift @ model.F, found.root.tilt / 2])
     point = point - along @ np.linalg.lstsq(along.T @ curvature @ along, along.T @ slope)[0]
     return along, point[:n], point[n:]

@@ -154,6 +154,7 @@ def test_it_works_where_any_policy_does(tmp_path):
 
 
 @needs_cc
+@pytest.mark.filterwarnings("ignore:The model hardly predicts")
 def test_the_neural_observer_undoes_a_nonlinear_sensor(tmp_path):
     log = random_plant(5, states=2, distractors=2, outputs=4, loudness=2, sensor=0.01).log(4000, 0)
     log = dc.Log(log.u, np.exp(log.y), dt=1, cost=log.cost)
