@@ -14,9 +14,11 @@ __all__ = [  # noqa: F405, RUF022
     "Plant", "continuous", "discrete", "trim", "linearize", "local_jacobians", "Task", "uniform",
     # Policies and simulation
     "Policy", "LatentLQR", "encoders", "MLP", "PID", "WithDerivative",
-    "simulate", "compile", "evaluate", "train", "fit_latent", "learn_latent",
+    "MPC", "LatentMPC", "InferenceControl", "DirectControl", "Status", "plan_on_grid",
+    "simulate", "compile", "evaluate", "train",
     # Working from data
-    "Log",
+    "Log", "read_log", "identify", "Model", "filter_states", "smooth_states",
+    "fit_latent", "learn_latent",
     # Linear design
     "StateSpace", "tf", "dare", "care", "dlyap", "lyap", "lqr", "kalman", "lqg",
     # Analysis

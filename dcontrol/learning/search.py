@@ -15,7 +15,7 @@ import numpy as np
 from ..simulation import cores
 from .candidate import GOOD_PREDICTION, Candidate, Context, Snapshot
 from .coordinates import Trainable
-from .recipes import GENTLE, ROUNDS, Recipe, refinements
+from .recipes import ADAPTING, GENTLE, ROUNDS, Recipe, refinements
 
 _HOME = 0.97
 _EXTENSIONS = 3
@@ -66,6 +66,16 @@ class Search:
             leader = self.extend(
                 leader, self.best.near > 0.3 and not self._settles(self.best, begun)
             )
+        return self.best
+
+    def adapt(self, start: Trainable) -> Snapshot:
+        """Go on, briefly and gently, with a policy that has found its way on a like task."""
+        # One candidate: on a second thread, glibc's heap grows by gigabytes under large products.
+        field = self._new(start, [ADAPTING])
+        for name in ("Adapting", *["Extending"] * _EXTENSIONS):
+            self._race(name, field, 4, cooling=True)
+            if self.best.acceptable and self.best.near >= _HOME:
+                break
         return self.best
 
     def extend(self, leader: Candidate, pull: bool) -> Candidate:

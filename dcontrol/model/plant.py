@@ -13,8 +13,9 @@ import numpy as np
 from jaxtyping import Float
 
 from .. import checks
-from ..eager import Array, cast, is_concrete, is_eager, jit, precise
+from ..eager import Array, cast, is_concrete, is_eager
 from ..errors import InputError
+from ..packed import packed_jit
 from . import signals as sig
 from .function import UserFunction
 from .integrator import Integrator
@@ -29,6 +30,8 @@ class Plant(eqx.Module):
     signals: sig.Signals = eqx.field(static=True)
     integrator: Integrator | None = eqx.field(static=True)
     """None for a plant in discrete time."""
+    data: Float[Array, "k n+m"] | None = None
+    """For a plant that was fitted to logs, some of the (x, u) that those passed through."""
 
     def __hash__(self) -> int:
         """By identity, since arrays have no hash. This lets `jax.jit` take a bound `step`."""
@@ -55,15 +58,18 @@ class Plant(eqx.Module):
         return self.signals.outputs
 
     @property
+    def starts(self) -> Float[Array, "k n"] | None:
+        """The states in `data`."""
+        return None if self.data is None else self.data[:, : len(self.states)]
+
+    @property
     def input_limits(self) -> tuple[np.ndarray, np.ndarray]:
         return self.signals.low.copy(), self.signals.high.copy()
 
-    @precise
     def step(self, x: Any, u: Any) -> Float[Array, " n"]:
         """The state one sample later, without noise, while `u` acts within its limits."""
         return _step(self, *self.point(x, u))
 
-    @precise
     def observe(self, x: Any, u: Any = None) -> Float[Array, " p"]:
         """The output, without noise. `u` is needed only where the output depends on it."""
         if u is None and self.signals.feedthrough:
@@ -137,12 +143,12 @@ class Plant(eqx.Module):
         )
 
 
-@jit
+@packed_jit
 def _step(plant: Plant, x: Array, u: Array) -> Array:
     return plant.advance(x, plant.limit(u))
 
 
-@jit
+@packed_jit
 def _observe(plant: Plant, x: Array, u: Array) -> Array:
     return plant.measure(x, plant.limit(u))
 

@@ -6,7 +6,9 @@ the loop's linearisation there depends on the linear part alone.
 """
 
 import abc
-from dataclasses import dataclass
+import math
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -16,13 +18,16 @@ import scipy.linalg
 
 from .. import checks
 from ..eager import Array
+from ..errors import InputError
 from ..io.archive import stored
 from ..model.function import UserFunction
 from .frame import Frame, Seen
-from .local_design import LocalDesign, equilibria, filter_noise
+from .lens import Lens
+from .local_design import LocalDesign, equilibria, filter_gain, filter_noise
 from .network import Trunk
+from .sketch import Sketch
 
-__all__ = ["Observer", "Static", "Window"]
+__all__ = ["Image", "Observer", "Static", "Window"]
 
 
 class Evidence(NamedTuple):
@@ -172,6 +177,19 @@ class ObserverEncoder(Encoder):
 
 
 @stored
+class ImageEncoder(WindowEncoder):
+    """A window of a lens's readings. Its policy's frame is that of the readings too."""
+
+    lens: Lens
+
+    @staticmethod
+    def of(window: Any, lens: Lens | None) -> WindowEncoder:
+        """That window behind this lens, or behind none."""
+        parts = (window.readout, window.blend, window.rates, window.past)
+        return WindowEncoder(*parts) if lens is None else ImageEncoder(*parts, lens)
+
+
+@stored
 class FunctionEncoder(Encoder):
     """z from a user's function of the raw output, less its value at the wanted output."""
 
@@ -237,12 +255,50 @@ class Observer:
     def build(self, setting: Setting) -> ObserverEncoder:
         model, embed = setting.design.model, setting.embed
         (p, size), m = model.C.shape, model.B.shape[1]
-        *_, gain = filter_noise(setting.design, setting.horizon)
+        _, gain = filter_gain(setting.design, setting.horizon)
         kept = (np.eye(size) - gain @ model.C) @ np.linalg.pinv(embed)[:size]
         along, outputs = equilibria(model)
         still = along[:size] @ np.linalg.pinv(outputs, 1e-6)
         still = still if np.abs(still).max(initial=0) < 10 else np.zeros_like(still)
-        rest = np.linalg.pinv(model.C, 1e-6) @ (np.eye(p) - model.C @ still)
+        back = np.linalg.pinv(model.C, 1e-6)
+        rest = back - back @ model.C @ still
         at_rest = embed[:, :size] @ (still + rest)
         readout, blend = setting.parts(np.hstack([kept, gain]), p + len(embed) + m)
         return ObserverEncoder(readout, blend, at_rest, tuple(setting.rates.tolist()))
+
+
+@dataclass(frozen=True)
+class Image:
+    """Reduce each picture to a few readings with a network, and encode a `Window` of those.
+
+    Args:
+        shape: the picture's, only to be checked against the plant. Pixels may come in any order.
+        frames: the window's length. By default one more than it takes to tell the state.
+        hidden: the widths of that network's hidden layers.
+    """
+
+    shape: Sequence[int] | None = None
+    _: KW_ONLY
+    frames: int | None = None
+    hidden: Sequence[int] = (48, 48)
+
+    def __post_init__(self) -> None:
+        if self.frames is not None:
+            checks.count(self.frames, "frames")
+        for name, sizes in (("hidden", self.hidden), ("shape", self.shape or (1,))):
+            if not isinstance(sizes, Sequence) or not sizes:
+                raise InputError(f"`{name}` must be sizes, such as (32, 32), not {sizes!r}.")
+            for size in sizes:
+                checks.count(size, name)
+
+    def parts(self, sketch: Sketch, rng: np.random.Generator) -> tuple[Lens, Window]:
+        """A new lens, and the encoder for its readings."""
+        pixels = len(sketch.slope)
+        if self.shape and math.prod(self.shape) != pixels:
+            raise InputError(
+                f"`shape` = {tuple(self.shape)} makes {math.prod(self.shape)} pixels, but the "
+                f"plant has {pixels} outputs."
+            )
+        order = np.sum(~sketch.scenery) + sketch.task.plant.signals.held
+        frames = self.frames or math.ceil(order / len(sketch.rows)) + 1
+        return Lens.of(sketch, self.hidden, rng), Window(frames)

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import scipy.linalg
 
-from ..eager import Array, jit
+from ..eager import Array, brief_jit
 from ..model import episodes as drawing
 from ..model.curvature import curvature, slope
 from ..model.linearize import linearize
@@ -22,7 +22,8 @@ class LocalModel:
     """`x' = A x + B u`, `y = C x`, with the stage cost `v'H v + slope'v + level` of v = (x, u).
 
     The state includes the inputs that the plant still holds. Deviations from the goal are divided
-    by the scales, and the cost by `cost_scale`. `start`, `process` and `sensor` are second moments.
+    by the scales, and the cost by `cost_scale`. `start` and `process` are second moments, and
+    `sensor` holds each output's variance.
     """
 
     A: np.ndarray
@@ -44,7 +45,7 @@ class LocalModel:
     def rescaled(self, x: np.ndarray, u: np.ndarray) -> "LocalModel":
         """The same model, in units that are `x` and `u` times the present ones."""
         y = np.sqrt((self.C**2) @ x**2)
-        y = np.where(y > 0, y, 1)
+        y = np.where(y > 1e-100, y, 1)
         both = np.concatenate([x, u])
         H = self.H * np.outer(both, both)
         cost = float(np.trace(H[: len(x), : len(x)])) or float(np.trace(H)) or 1.0
@@ -57,7 +58,7 @@ class LocalModel:
             self.level / cost,
             self.start / np.outer(x, x),
             self.process / np.outer(x, x),
-            self.sensor / np.outer(y, y),
+            self.sensor / y**2,
             self.x_scale * x,
             self.u_scale * u,
             self.y_scale * y,
@@ -66,7 +67,7 @@ class LocalModel:
         )
 
 
-@jit
+@brief_jit
 def _cost_terms(task: Task, steps: Array) -> tuple[Array, Array, Array]:
     n = len(task.goal.x)
 
@@ -132,7 +133,7 @@ def first_model(task: Task) -> LocalModel:
     x = np.where(x > 0, x, effect @ u)
     x[n:] = np.tile(u, plant.signals.held)
     ones = (np.ones(size), np.ones(m), np.ones(len(C)))
-    sensor = np.diag(plant.signals.sensor_noise**2)
+    sensor = plant.signals.sensor_noise**2
     no_cost = (np.zeros((size + m,) * 2), np.zeros(size + m), 0.0)
     raw = LocalModel(A, B, C, *no_cost, start, process, sensor, *ones, 1.0, holding)
     return with_cost(raw.rescaled(np.where(x > 0, x, 1), u), task)

@@ -13,11 +13,11 @@ from .. import checks
 from ..eager import Array, default_float, jit, precise
 from ..model import episodes as drawing
 from ..model.policy import as_policy
-from ..model.signals import wrap
+from ..model.signals import WIDE, wrap
 from ..model.task import Task
 from .program import compile, stage_cost
 from .rollout import noise
-from .simulate import Trajectory, traced
+from .simulate import Trajectory, check_size, traced
 
 _SHOWN = 6
 
@@ -67,6 +67,9 @@ def _judge(task: Task, policy: Any, seed: Any, count: int) -> tuple[Evaluation, 
     paths, total = traced(task.plant, policy, episodes, drive, task.goal.u, task.horizon, score)
     shares = (settled(task, paths.x, goals, paths.ok), ~paths.ok)
     cost = jnp.where(paths.ok, total, jnp.inf).mean()
+    if len(task.plant.outputs) > WIDE:  # The few run again, so that no other's outputs are kept.
+        episodes, drive = jax.tree.map(lambda a: a[:_SHOWN], (episodes, drive))
+        paths = traced(task.plant, policy, episodes, drive, task.goal.u, task.horizon)[0]
     few = (a[:_SHOWN] for a in (paths.x, paths.u, paths.y, paths.ok))
     shown = Trajectory(paths.t, *few, signals=paths.signals)
     return Evaluation(cost, *(share.mean(dtype=dtype) for share in shares)), shown, goals[:_SHOWN]
@@ -75,7 +78,10 @@ def _judge(task: Task, policy: Any, seed: Any, count: int) -> tuple[Evaluation, 
 @precise
 def judge(task: Task, policy: Any, episodes: int, seed: Any) -> tuple[Evaluation, Trajectory, Any]:
     """The evaluation, with a few of its episodes and their goals."""
-    count, task = checks.count(episodes, "episodes"), compile(task, policy).task
+    count = checks.count(episodes, "episodes")
+    if isinstance(task, Task):
+        check_size(task.plant, count, task.horizon)
+    task = compile(task, policy).task
     return _judge(task, as_policy(policy, task.plant), checks.seed(seed), count)
 
 
