@@ -1,6 +1,5 @@
-"""The parts of a latent LQR that was learned from logs: its frame, encoders and model."""
+"""The parts of a latent LQR that was learned from logs: its encoders and its model."""
 
-from dataclasses import dataclass
 from typing import Any
 
 import equinox as eqx
@@ -8,30 +7,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ..eager import Array, cast
+from ..eager import Array
 from ..io.archive import stored
 from .encoders import Encoder, Evidence
-from .frame import Frame, Seen
+from .frame import Frame
 from .latent_model import LatentModel
 from .network import Trunk
-
-
-@stored
-@dataclass(frozen=True, eq=False)
-class LearnedFrame(Frame):
-    """A frame whose `moves` has a column for each direction in which the equilibrium can move."""
-
-    nearest: np.ndarray
-    """From a scaled change of the reference to those directions."""
-
-    def see(self, y: Array, reference: Any) -> Seen:
-        if reference is None:
-            return super().see(y, None)
-        moves, nearest, scale = cast((self.moves, self.nearest, self.y_scale), y.dtype)
-        wanted = self.measurement(reference, "reference").astype(y.dtype)
-        moved = moves @ (nearest @ self.difference(wanted, self.goal.y))
-        holding, shift = jnp.split(moved, [len(self.u_scale)])
-        return super().see(y - shift * scale, None)._replace(holding=holding, shift=shift)
 
 
 @stored

@@ -10,9 +10,10 @@ import scipy.linalg
 from ...eager import cast, default_float
 from ...model.log import Log
 from ...model.policy import Goal, assembled
+from ...policies.frame import WideFrame
 from ...policies.integral import IntegralAction
 from ...policies.latent_lqr import LatentLQR
-from ...policies.learned import LearnedFrame, LinearObserver, NeuralObserver, NoisyLatentModel
+from ...policies.learned import LinearObserver, NeuralObserver, NoisyLatentModel
 from .estimate import Estimate
 from .network import Features
 from .regression import regress
@@ -47,7 +48,7 @@ def as_latent_lqr(
     rest, outputs, m = _rest(found, samples, units, features), units.outputs, len(log.inputs)
     wide, p = np.eye(latent, len(rest.z)), len(log.outputs)
     y = outputs.mean + outputs.scale * (rest.y @ outputs.loadings)
-    frame = LearnedFrame(
+    frame = WideFrame(
         dt=log.dt,
         goal=Goal(np.zeros(0), units.u_mean + units.u_scale * rest.u, y),
         inputs=log.inputs,
@@ -59,7 +60,7 @@ def as_latent_lqr(
         angles=np.zeros(p, bool),
         moves=np.vstack([rest.along[:m], outputs.loadings.T @ rest.along[m:]]),
         set_points=np.zeros((0, p)),
-        nearest=rest.nearest @ outputs.basis.T,
+        held=rest.nearest @ outputs.basis.T,
     )
     parts = (
         _encoder(found, rest, outputs.basis, features, wide),
