@@ -103,11 +103,12 @@ def _improved(
     for observer in observers(samples, rows, z, found.weights, found.dynamics, past):
         option = Estimate(observer, root, found, rows, signals, observer.run(samples))
         errors = option.missed(samples, rows[priced][::stride])
-        score = float(fair @ np.nansum(errors**2, 1)) + 1e-7
-        options.append((option, score * (1 + chance * observer.past)))
-    least = min(score for _, score in options)
-    option, score = next(pair for pair in options if pair[1] <= 1.002 * least)
-    return option, score, fair
+        scores = fair @ np.nan_to_num(errors**2) + 1e-8
+        options.append((option, scores * (1 + chance * observer.past)))
+    least = min(scores.sum() for _, scores in options)
+    option, scores = next(pair for pair in options if pair[1].sum() <= 1.002 * least)
+    # Later inputs tell of the noise if there was feedback, so later costs favour a biased model.
+    return option, float(scores[:2].sum()), fair
 
 
 def _falling(precision: np.ndarray) -> np.ndarray:
