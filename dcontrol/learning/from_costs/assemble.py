@@ -10,9 +10,10 @@ import scipy.linalg
 from ...eager import cast, default_float
 from ...model.log import Log
 from ...model.policy import Goal, assembled
+from ...policies.frame import WideFrame
 from ...policies.integral import IntegralAction
 from ...policies.latent_lqr import LatentLQR
-from ...policies.learned import LearnedFrame, LinearObserver, NeuralObserver, NoisyLatentModel
+from ...policies.learned import LinearObserver, NeuralObserver, NoisyLatentModel
 from .estimate import Estimate
 from .network import Features
 from .regression import regress
@@ -47,7 +48,7 @@ def as_latent_lqr(
     rest, outputs, m = _rest(found, samples, units, features), units.outputs, len(log.inputs)
     wide, p = np.eye(latent, len(rest.z)), len(log.outputs)
     y = outputs.mean + outputs.scale * (rest.y @ outputs.loadings)
-    frame = LearnedFrame(
+    frame = WideFrame(
         dt=log.dt,
         goal=Goal(np.zeros(0), units.u_mean + units.u_scale * rest.u, y),
         inputs=log.inputs,
@@ -59,7 +60,7 @@ def as_latent_lqr(
         angles=np.zeros(p, bool),
         moves=np.vstack([rest.along[:m], outputs.loadings.T @ rest.along[m:]]),
         set_points=np.zeros((0, p)),
-        nearest=rest.nearest @ outputs.basis.T,
+        held=rest.nearest @ outputs.basis.T,
     )
     parts = (
         _encoder(found, rest, outputs.basis, features, wide),
@@ -139,7 +140,7 @@ def _cheapest_equilibrium(found: Estimate, R: np.ndarray) -> tuple[np.ndarray, .
     n = len(model.A)
     rest = np.hstack([np.eye(n) - model.A, -model.B])
     point, along = np.linalg.pinv(rest) @ model.drift, np.linalg.svd(rest)[2][n:].T
-    curvature = scipy.linalg.block_diag(model.F.T @ model.F, R)
+    curvature = np.asarray(scipy.linalg.block_diag(model.F.T @ model.F, R))
     slope = curvature @ point + np.concatenate([model.shift @ model.F, found.root.tilt / 2])
     point = point - along @ np.linalg.lstsq(along.T @ curvature @ along, along.T @ slope)[0]
     return along, point[:n], point[n:]
