@@ -20,6 +20,7 @@ from ..model.policy import as_given, as_policy, prepared
 from ..model.task import Task
 from ..policies.derivative import unwrapped
 from ..policies.latent_lqr import LatentLQR, shows_pictures
+from ..policies.learned import LinearObserver
 from ..policies.local_design import local_design
 from ..policies.sketch import Sketch
 from ..simulation import cores
@@ -58,6 +59,11 @@ class Session:
         self._task, self._seed, self._options = task, seed, options
         self.checkpoints, self._folder = Checkpoints(folder), folder
         policy = LatentLQR(task, seed=seed) if policy is None and shows_pictures(task) else policy
+        if isinstance(getattr(unwrapped(policy), "encoder", None), LinearObserver):
+            raise InputError(
+                "`policy` comes from fit_latent, so its latent state is not this plant's. `train` "
+                "cannot go on with it. Leave `policy` out, or fit again on more logs."
+            )
         self._sketch = _sketch_for(task, policy)
         plain = task if self._sketch is None else self._sketch.task
         self._design = local_design(plain, integral=False)

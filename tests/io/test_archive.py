@@ -35,6 +35,22 @@ def test_archives_of_format_1_still_give_their_inputs(name):
     np.testing.assert_allclose(inputs(dc.load(folder / f"{name}.dcz")), expected, 1e-6, 1e-9)
 
 
+@pytest.mark.parametrize("name", ["image", "costs", "neural_costs", "latent_mpc", "direct", "mpc"])
+def test_later_kinds_of_archive_in_format_1_still_give_their_inputs(name):
+    folder = Path(__file__).parent / "archives/1"
+    y, expected = json.loads((folder / "steps.json").read_text())[name]
+    policy = dc.load(folder / f"{name}.dcz", function=lambda y, u, r: (y - r) @ (y - r) + u @ u)
+    with jax.enable_x64(True):
+        np.testing.assert_allclose(policy.step(policy.init(y), y)[1], expected, 1e-5, 1e-9)
+
+
+def test_a_fitted_model_of_format_1_still_gives_its_outputs():
+    folder = Path(__file__).parent / "archives/1"
+    plant = dc.load(folder / "model.dcz").plant
+    x, expected = json.loads((folder / "steps.json").read_text())["model"]
+    np.testing.assert_allclose(plant.observe(plant.step(x, [0.3])), expected, 1e-10)
+
+
 def test_a_users_module_is_passed_back_and_gets_its_arrays(tmp_path):
     network = lambda seed, width=4: eqx.nn.MLP(2, 3, width, 1, jnp.tanh, key=jax.random.key(seed))
     policy, path = dc.LatentLQR(balancing(), encoder=network(0)), tmp_path / "policy"
