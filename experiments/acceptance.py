@@ -45,4 +45,7 @@ def main(seeds: int, names: list[str]) -> None:
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]) if sys.argv[1:] else 5, sys.argv[2:] or [n for n in registered() if "pixels" not in n])
+    main(
+        int(sys.argv[1]) if sys.argv[1:] else 5,
+        sys.argv[2:] or [n for n in registered() if "pixels" not in n],
+    )

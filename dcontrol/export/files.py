@@ -14,6 +14,9 @@ from ..compiler.c import literal, table
 from ..errors import InputError
 from ..io.archive import write_atomically
 from ..model.plant import Plant
+from ..model.policy import Iterative
+from ..policies.derivative import unwrapped
+from ..policies.direct import DirectControl
 from .interface import Interface, interface
 from .program import first_state, limited_step, program
 
@@ -99,6 +102,11 @@ def export_c(
     """
     if not re.fullmatch(r"[A-Za-z][A-Za-z0-9_]*", name):
         raise InputError(f"`name` must be a C identifier that starts with a letter, not {name!r}.")
+    if isinstance(unwrapped(policy), Iterative | DirectControl):
+        raise InputError(
+            f"{type(unwrapped(policy)).__name__} runs a solver or a nonlinear filter at each "
+            "sample, and cannot be exported to C. Train a LatentLQR on its task, and export that."
+        )
     with jax.enable_x64(False):
         face = interface(policy, plant)
         code, recorded = program(face), _recorded(face)

@@ -132,6 +132,8 @@ def test_a_reference_is_met_despite_a_disturbance_and_a_wrong_model(tmp_path):
     assert found.equilibrium.y == pytest.approx(2)
 
     dc.save(mpc, tmp_path / "mpc")
+    with pytest.raises(dc.InputError, match="MPC runs a solver"):
+        dc.export_c(mpc, tmp_path)
     with pytest.raises(dc.ArchiveError, match="several"):
         dc.load(tmp_path / "mpc", function=tanks)
     state, u = mpc.step(mpc.init([2.0]), [np.nan])
