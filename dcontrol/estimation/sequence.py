@@ -11,7 +11,7 @@ from ..eager import Array
 from ..linear.dense import module, product
 from ..linear.factors import times, triangular
 from ..model.plant import Plant
-from ..model.signals import wrap
+from ..model.signals import Signals, wrap
 from .belief import Belief, Innovations, corrected, difference, predicted, with_slope
 
 
@@ -41,11 +41,14 @@ class Row(NamedTuple):
     next: Array
 
 
-def plant_inputs(plant: Plant, u: Array) -> tuple[Array, Array]:
+def plant_inputs(signals: Signals | None, u: Array) -> tuple[Array, Array]:
     """For inputs as they were sent: those held at each measurement, and those that then act."""
-    xp, delay = module(u), plant.signals.delay_steps
-    low, high = (end[None].astype(u.dtype) for end in plant.input_limits)
-    queue = xp.clip(xp.concatenate([xp.repeat(u[:1], delay + 1, 0), u]), low, high)
+    xp, delay = module(u), signals.delay_steps if signals else 0
+    queue = xp.concatenate([xp.repeat(u[:1], delay + 1, 0), u])
+    if signals is not None:
+        queue = xp.clip(
+            queue, signals.low[None].astype(u.dtype), signals.high[None].astype(u.dtype)
+        )
     return queue[: len(u)], queue[1 : len(u) + 1]
 
 

@@ -74,7 +74,7 @@ def _arrays(plant: Plant, log: Any) -> tuple[Any, Any]:
 def _run(plant: Plant, data: Any, noise: Any, prior: Belief, passes: Any) -> States:
     (u, y), (process, sensor), prior = cast((data, noise, prior), data[1].dtype)
     fresh = jnp.zeros(len(y), bool)
-    record = Record(y, *plant_inputs(plant, u), jnp.tile(process, (len(y), 1)), fresh)
+    record = Record(y, *plant_inputs(plant.signals, u), jnp.tile(process, (len(y), 1)), fresh)
     if passes is None:
         rows = run_filter(plant, record, prior, sensor)
         beliefs = rows.after

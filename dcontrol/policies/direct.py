@@ -73,7 +73,10 @@ class DirectControl(Policy):
         rng = np.random.default_rng(checks.count(seed, "seed", least=0))
         size = n + int(own.state_angles.sum()) + m
         start = Habit(Trunk(size, (48, 48), rng), np.zeros((m, 48 + size + 1)), None, None)
-        batches = rng.integers(len(model.examples), size=(_STEPS, _BATCH))
+        # Noise on the last input keeps the network from merely repeating it, which fits the data
+        # well and fails in a loop.
+        rows = rng.integers(len(model.examples), size=(_STEPS, _BATCH))
+        batches = (rows, rng.normal(size=(_STEPS, _BATCH, m)))
         self.habit = cast(_imitate(start, plant, model.examples, batches), np.float64)
 
     @property
@@ -112,20 +115,22 @@ class DirectControl(Policy):
 
 
 @jit
-def _imitate(habit: Habit, plant: Plant, examples: Array, batches: Array) -> Habit:
+def _imitate(habit: Habit, plant: Plant, examples: Array, batches: Any) -> Habit:
     n, m = len(plant.states), len(plant.inputs)
     x, last, wanted = jnp.split(examples, [n, n + m], 1)
     features = jax.vmap(lambda x, last: _features(plant, x, last))(x, last)
     habit = changed(habit, centre=features.mean(0), scale=features.std(0) + 1e-12)
-    optimizer = optax.adamw(optax.cosine_decay_schedule(1e-2, len(batches)), weight_decay=1e-2)
+    scale = habit.scale[None, -m:]
+    optimizer = optax.adamw(optax.cosine_decay_schedule(1e-2, _STEPS), weight_decay=1e-2)
 
-    def loss(weights: Any, rows: Array) -> Array:
+    def loss(weights: Any, batch: Any) -> Array:
+        rows, noise = batch
         law = changed(habit, trunk=weights[0], top=weights[1])
-        u = jax.vmap(lambda x, last: law(plant, x, last))(x[rows], last[rows])
-        return jnp.mean(((u - wanted[rows]) / habit.scale[None, -m:]) ** 2)
+        u = jax.vmap(lambda x, last: law(plant, x, last))(x[rows], last[rows] + noise * scale)
+        return jnp.mean(((u - wanted[rows]) / scale) ** 2)
 
-    def step(carry: Any, rows: Array) -> tuple[Any, None]:
-        change, state = optimizer.update(jax.grad(loss)(carry[0], rows), carry[1], carry[0])
+    def step(carry: Any, batch: Any) -> tuple[Any, None]:
+        change, state = optimizer.update(jax.grad(loss)(carry[0], batch), carry[1], carry[0])
         return (optax.apply_updates(carry[0], change), state), None
 
     weights: Any = (habit.trunk, habit.top)

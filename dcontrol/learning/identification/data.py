@@ -9,7 +9,7 @@ import numpy as np
 from ...errors import InputError
 from ...estimation.sequence import plant_inputs
 from ...model.log import Log, held_inputs
-from ...model.plant import Plant
+from ...model.signals import Signals
 
 _LONGEST = 2560
 _HELD_OUT = 0.2
@@ -62,13 +62,13 @@ class Data:
     chunks: list[Chunk]
 
     @staticmethod
-    def of(found: list[Log], plant: Plant) -> "Data":
-        """For a plant with these delays and limits."""
+    def of(found: list[Log], signals: Signals | None = None) -> "Data":
+        """For a plant with the delay and the limits of `signals`; by default, none."""
         groups: list[list[Chunk]] = [[]]
         for piece in found:
             if sum(len(part.y) for part in groups[-1]) + len(piece) > _LONGEST:
                 groups.append([])
-            age, inputs = np.arange(len(piece)), plant_inputs(plant, held_inputs(piece.u))
+            age, inputs = np.arange(len(piece)), plant_inputs(signals, held_inputs(piece.u))
             groups[-1].append(Chunk(piece.y, *inputs, age, age - fitted_rows(piece)))
         joined = [Chunk(*map(np.concatenate, zip(*group, strict=True))) for group in groups]
         length = max(len(chunk.y) for chunk in joined)

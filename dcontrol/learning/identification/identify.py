@@ -59,7 +59,7 @@ def identify(
             check_same_signals(first, model.dt, model.inputs, model.outputs, "The log", "`model`")
             if states not in (None, len(model.states)) or len(angles) or input_limits is not None:
                 raise InputError("A plant has its own `states`, `angles` and `input_limits`.")
-            data = Data.of(found, model)
+            data = Data.of(found, model.signals)
             best = grey_box(model, data, fit, x0, seed)
             return _finished(best, stages.on_all_data(best, data), data, "grey box")
         if model not in _KINDS:

@@ -55,7 +55,7 @@ class Model(eqx.Module):
         check_same_signals(log, plant.dt, plant.inputs, plant.outputs, "The log", "the model")
         u, seen = held_inputs(log.u), max(1, min(warmup, len(log)))
         early = smooth_states(plant, (u[:seen], log.y[:seen] * (1 if warmup else np.nan)))
-        held, acting = plant_inputs(plant, u)
+        held, acting = plant_inputs(plant.signals, u)
         return np.concatenate(
             [early.y, _free_run(plant, early.x[-1], acting[seen - 1 : -1], held[seen:])]
         )
