@@ -142,6 +142,7 @@ def draw(path: str) -> None:
         state, u = mpc.step(state or mpc.init(y), y)
         if k % 6 == 0:
             plan = np.column_stack([[learned.observe(z) for z in state.plan.x[:-1]], state.plan.u])
+            plan[:, 1] += 2 * np.pi * np.round((x[1] - plan[0, 1]) / (2 * np.pi))
             for panel, column in zip(axes, plan.T, strict=True):
                 label = "predicted" if k == 0 else None
                 panel.plot(
