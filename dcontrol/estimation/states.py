@@ -14,7 +14,7 @@ from ..errors import InputError
 from ..linear import matrices
 from ..model.log import Log, check_same_signals, held_inputs
 from ..model.plant import Plant
-from .belief import Belief, Innovations
+from .belief import Belief
 from .sequence import Record, plant_inputs, run_filter, run_smoother
 
 
@@ -84,7 +84,7 @@ def _run(plant: Plant, data: Any, noise: Any, prior: Belief, passes: Any) -> Sta
         beliefs.mean,
         jnp.einsum("tij,tkj->tik", beliefs.root, beliefs.root, precision="highest"),
         jax.vmap(plant.measure)(beliefs.mean, record.held),
-        Innovations(*rows.innovations).log_likelihood,
+        rows.innovations.log_likelihood,
     )
 
 

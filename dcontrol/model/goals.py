@@ -60,22 +60,24 @@ def find(
         rows, targets = trim.selection(plant, goal, "goal")
         found = search(rows, targets)
         named = rows if named is None or len(named) < min(len(rows), m) else named
-    elif goal is None and learned:
-        # Its states mean nothing to the user. So: outputs of zero, or else the middle of its data.
-        rows = np.eye(n + m + len(plant.outputs))[n + m :]
-        found = nearest_equilibrium(plant, rows, np.zeros(len(rows)))
-        if trim.why_not_held(plant, found):
-            found = nearest_equilibrium(plant, rows[:0], np.zeros(0))
-        return (_or_zero(plant, found) if trim.why_not_held(plant, found) else found), named
     else:
         state = np.zeros(n) if goal is None else checks.vector(goal, n, "goal")
         found = _at_state(problem, state)
+        if goal is None and learned and trim.why_not_held(plant, found):
+            return _amid_data(plant) or _or_zero(plant, found), named
         if goal is None:
             return _or_zero(plant, found), named
     if is_eager() and (reason := trim.why_not_held(plant, found)):
         place = "The middle of `references`" if argument == "references" else f"`goal` = {goal}"
         raise InputError(f"{place} cannot be held by any input: {reason}.")
     return found, named
+
+
+def _amid_data(plant: Plant) -> trim.Equilibrium | None:
+    """A fitted plant's equilibrium with all outputs zero, or else the one amid its data."""
+    rows = np.eye(len(plant.states + plant.inputs + plant.outputs))[-len(plant.outputs) :]
+    tries = (nearest_equilibrium(plant, named, np.zeros(len(named))) for named in (rows, rows[:0]))
+    return next((found for found in tries if not trim.why_not_held(plant, found)), None)
 
 
 def _at_state(problem: Problem, state: Any) -> trim.Equilibrium:

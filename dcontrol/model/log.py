@@ -67,6 +67,10 @@ class Log:
         """Seconds since the first sample."""
         return np.arange(len(self)) * self.dt
 
+    def with_inputs(self, u: Any) -> "Log":
+        named: Any = {"inputs": self.inputs, "outputs": self.outputs}
+        return Log(u, self.y, dt=self.dt, cost=self.cost, **named)
+
     def __len__(self) -> int:
         return len(self.y)
 

@@ -29,7 +29,7 @@ def identify(
     *,
     states: int | None = None,
     model: str | Plant = "neural",
-    angles: Sequence[str] = (),
+    angles: Sequence[Any] = (),
     input_limits: Any = None,
     seed: int = 0,
     width: int = 24,
@@ -42,8 +42,8 @@ def identify(
         states: the model's order. By default it is chosen on held-out data.
         model: "linear", "piecewise", "neural", or a plant whose `params` are to be fitted,
             starting from the values that it has.
-        angles: the outputs that wrap, in radians.
-        input_limits: those of the resulting plant.
+        angles: the outputs that wrap, in radians; by name or index.
+        input_limits: the plant's. Logged inputs beyond them are taken to have been cut off.
         width: the hidden units of a neural or piecewise model.
         fit: for a plant, the names of the parameters to fit. By default all.
         x0: for a plant, a guess of the state at which the logs begin.
@@ -67,10 +67,12 @@ def identify(
         if fit is not None or x0 is not None:
             raise InputError("`fit` and `x0` go with a plant as the `model`.")
         angles = [angles] if isinstance(angles, str) else list(angles)
+        angles = [dict(enumerate(first.outputs)).get(a, a) for a in angles]
         checks.known(angles, first.outputs, "angles")
         limits = signals.limits(input_limits, len(first.inputs), "input_limits")
         width = checks.count(width, "width") * (model != "linear")
         _check_size(states or min(len(first.outputs) + 2, 12), first, width)
+        found = [piece.with_inputs(np.clip(piece.u, *limits)) for piece in found]
         search = BlackBox(found, np.isin(first.outputs, angles), seed)
         if model == "linear":
             best, final = search.linear(states)

@@ -1,6 +1,7 @@
 """The filter's innovations on a chunk, and their slopes."""
 
 import dataclasses
+import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -112,4 +113,4 @@ def _thin(M: Array, wide: Array) -> Array:
     """`M @ wide` for a small M, as one fused loop."""
     if len(wide) > 12:
         return product(M, wide)
-    return sum(M[:, k, None] * wide[None, k] for k in range(len(wide)))  # pyright: ignore[reportReturnType]
+    return functools.reduce(jnp.add, (M[:, k, None] * wide[None, k] for k in range(len(wide))))
