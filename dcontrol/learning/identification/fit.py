@@ -6,7 +6,6 @@ from typing import Any
 
 import jax
 import numpy as np
-import scipy.linalg
 
 from ...eager import to_numpy
 from ...estimation.belief import Belief
@@ -49,6 +48,12 @@ class Fit:
     def values(self) -> np.ndarray:
         pairs = zip(jax.tree.leaves(self.plant.params), self.prior.free, strict=True)
         return np.concatenate([np.ravel(leaf) for leaf, free in pairs if free])
+
+    @property
+    def offset(self) -> np.ndarray:
+        """The moving numbers, from the prior's centre and in units of its scale."""
+        moving = self.prior.scale > 0
+        return (self.values - self.prior.centre)[moving] / self.prior.scale[moving]
 
     def as_params(self, values: np.ndarray) -> Any:
         """The parameters, with these values in their free leaves."""
@@ -148,12 +153,8 @@ def _by_evidence(prior: Prior, offset: np.ndarray, information: np.ndarray) -> P
     """MacKay's update: a group's precision is its well-determined numbers over its squared size."""
     moving = prior.scale > 0
     group, precision = prior.group[moving], prior.precision[moving]
-    inverse, failed = scipy.linalg.lapack.dpotri(  # pyright: ignore[reportAttributeAccessIssue]
-        scipy.linalg.cholesky(information + np.diag(precision + 1e-12 * np.diag(information)))
-    )
-    if failed:
-        return prior
-    determined = np.maximum(1 - precision * np.diag(inverse), 0)
+    inverse = np.linalg.inv(information + np.diag(precision + 1e-12 * np.diag(information)))
+    determined = np.clip(1 - precision * np.diag(inverse), 0, 1)
     wanted = (np.bincount(group + 1, determined) + 0.1) / (np.bincount(group + 1, offset**2) + 1e-9)
     wanted = np.clip(np.clip(wanted[group + 1], precision / 2, 2 * precision), 1e-2, 1e6)
     everywhere = prior.precision.copy()
@@ -161,52 +162,52 @@ def _by_evidence(prior: Prior, offset: np.ndarray, information: np.ndarray) -> P
     return replace(prior, precision=everywhere)
 
 
+def _step(fit: Fit, data: Data, local: Quadratic, damping: float) -> tuple[Fit, float, float]:
+    """One step of Levenberg-Marquardt, if one helps; what it gains; and the next damping."""
+    prior, offset = fit.prior, fit.offset
+    moving = prior.scale > 0
+    precision = prior.precision[moving]
+    gradient, before = local.gradient + precision * offset, local.value + precision @ offset**2 / 2
+    for _ in range(8):
+        damping = max(damping, 1e-13 * np.trace(local.information))
+        step = np.linalg.solve(local.information + np.diag(precision + damping), -gradient)
+        values = fit.values
+        values[moving] += step * prior.scale[moving]
+        trial = fit.with_values(values)
+        with np.errstate(all="ignore"):
+            after = np.sum(trial.errors(data).error ** 2 * local.weights) / 2
+        actual = before - after - precision @ (offset + step) ** 2 / 2
+        expected = step @ (damping * step - gradient) / 2
+        if actual > 0:
+            return trial, actual, damping * max(0.2, 1 - (2 * min(actual / expected, 1) - 1) ** 3)
+        if expected < 1e-3:
+            break
+        damping *= 4
+    return fit, 0.0, damping
+
+
 def descend(fit: Fit, data: Data, iterations: int) -> Fit:
-    """Up to so many steps."""
-    moving, damping, quiet = fit.prior.scale > 0, None, 0
-    scale = fit.prior.scale[moving]
+    """Up to so many steps of the parameters, and between them of the noise and the prior."""
+    damping, quiet, grouped = None, 0, fit.prior.group >= 0
     for count in range(iterations):
         gained = 0.0
         if fit.learned.any() and (count < 10 or count % 2):
             fit, gained = noise_step(fit, data)
-        local, values = Quadratic.at(fit, data), fit.values
+        local = Quadratic.at(fit, data)
         if not (np.isfinite(local.information).all() and np.isfinite(local.value)):
             break
         # A network's weights are held near their first values until it has found some use. Drawn
         # towards zero from the start, it would stay silent.
         if fit.steps == _PATIENCE:
-            centre = np.where(fit.prior.group >= 0, 0, fit.prior.centre)
+            centre = np.where(grouped, 0, fit.prior.centre)
             fit = replace(fit, prior=replace(fit.prior, centre=centre))
-        fit, networked = replace(fit, steps=fit.steps + 1), (fit.prior.group >= 0).any()
-        offset = (values - fit.prior.centre)[moving] / scale
-        if networked and fit.steps > _PATIENCE and count % 2:
-            fit = replace(fit, prior=_by_evidence(fit.prior, offset, local.information))
-        precision, typical = fit.prior.precision[moving], np.diag(local.information).mean() + 1e-9
-        gradient, before = (
-            local.gradient + precision * offset,
-            local.value + precision @ offset**2 / 2,
-        )
-        damping, step_gain = 1e-2 * typical if damping is None else damping, 0.0
-        for _ in range(8):
-            damping = max(damping, 1e-13 * typical * len(scale))
-            factor = scipy.linalg.cho_factor(local.information + np.diag(precision + damping))
-            step = scipy.linalg.cho_solve(factor, -gradient)
-            moved = values.copy()
-            moved[moving] += step * scale
-            trial = fit.with_values(moved)
-            with np.errstate(all="ignore"):
-                after = np.sum(trial.errors(data).error ** 2 * local.weights) / 2
-            actual = before - after - precision @ (offset + step) ** 2 / 2
-            expected = step @ (damping * step - gradient) / 2
-            if actual > 0:
-                fit, step_gain = trial, actual
-                damping *= max(0.2, 1 - (2 * min(actual / expected, 1) - 1) ** 3)
-                break
-            if expected < 1e-3:
-                break
-            damping *= 4
+        fit = replace(fit, steps=fit.steps + 1)
+        if grouped.any() and fit.steps > _PATIENCE and count % 2:
+            fit = replace(fit, prior=_by_evidence(fit.prior, fit.offset, local.information))
+        damping = damping or 1e-2 * (np.diag(local.information).mean() + 1e-9)
+        fit, step_gain, damping = _step(fit, data, local, damping)
         quiet = quiet + 1 if step_gain + gained < 0.02 + 2e-5 * local.value else 0
-        if quiet >= 3 and not (networked and fit.steps <= _PATIENCE + 4):
+        if quiet >= 3 and not (grouped.any() and fit.steps <= _PATIENCE + 4):
             break
     return fit
 

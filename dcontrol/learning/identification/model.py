@@ -91,7 +91,9 @@ class Model(eqx.Module):
             "Free-run RMSE on held-out data:",
         ]
         for name, error, spread in zip(plant.outputs, self.rmse, self.spread, strict=True):
-            lines.append(f"  {name}: {error:.4g} ({error / spread:.0%} of its standard deviation)")
+            share = f"{error / spread:.0%} of its standard deviation"
+            runaway = "it runs away, as the right model of an unstable plant also would"
+            lines.append(f"  {name}: {error:.4g} ({share if error < 5 * spread else runaway})")
         pairs = zip(jax.tree.leaves(self.params), jax.tree.leaves_with_path(self.std_errors))  # noqa: B905
         for value, (path, error) in pairs:
             if np.any(error):
