@@ -8,6 +8,24 @@ import pytest
 jax.config.update("jax_numpy_rank_promotion", "raise")
 
 
+def _trains(item):
+    """Whether running a test's programs takes longer than compiling them."""
+    names = ("README.md", "training.md", "test_train.py", "test_long_runs.py", "test_cli.py")
+    return any(name in item.nodeid for name in names)
+
+
+def pytest_collection_modifyitems(items):
+    """The slow files go first, so that no worker is left alone with one at the end."""
+    slow = ("test_docs.py", "test_train.py", "test_mpc.py", "test_long_runs.py", "test_riccati.py")
+    items.sort(key=lambda item: item.path.name not in slow)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup(item):
+    """Most tests spend their time compiling, so they skip LLVM's optimisations."""
+    jax.config.update("jax_disable_most_optimizations", not _trains(item))
+
+
 @pytest.fixture
 def x64():
     with jax.enable_x64(True):
