@@ -83,11 +83,13 @@ def test_a_network_learns_a_pendulum_from_its_wrapped_angle_and_imitates_its_inp
     poles = np.linalg.eigvals(dc.linearize(model.plant, task.goal.x, task.goal.u).A)
     np.testing.assert_allclose(np.sort(np.log(poles)) / 0.05, [-3.132, 3.132], rtol=0.05)
 
-    # Four inputs in five repeat the last one, which is trusted by about a half: 0.8 * 0.5 * 16.
-    policy = dc.DirectControl(model)
-    state = policy.step(policy.init([3.0]), [3.0])[0]
-    up, down = (policy.step(state, [3.0], applied=[u])[1][0] for u in (8.0, -8.0))
-    assert 4 < up - down < 10
+    # Four inputs in five repeat the last one, so at best 0.64 of their variance can be predicted.
+    policy, fresh, predicted = dc.DirectControl(model), log(1), []
+    state = policy.init(fresh.y[0])
+    for y, last in zip(fresh.y[1:], fresh.u[:-1], strict=True):
+        state, u = policy.step(state, y, applied=last)
+        predicted.append(u)
+    assert np.mean((predicted - fresh.u[1:]) ** 2) < 0.7 * np.var(fresh.u)
 
 
 def test_a_grey_box_finds_its_parameters_within_their_standard_errors(tmp_path):
