@@ -1,5 +1,6 @@
 import json
 
+import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -83,13 +84,14 @@ def test_a_network_learns_a_pendulum_from_its_wrapped_angle_and_imitates_its_inp
     poles = np.linalg.eigvals(dc.linearize(model.plant, task.goal.x, task.goal.u).A)
     np.testing.assert_allclose(np.sort(np.log(poles)) / 0.05, [-3.132, 3.132], rtol=0.05)
 
-    # Four inputs in five repeat the last one, so at best 0.64 of their variance can be predicted.
-    policy, fresh, predicted = dc.DirectControl(model), log(1), []
-    state = policy.init(fresh.y[0])
+    # Had the data's inputs followed a law, direct control would follow it too.
+    shown = np.column_stack([model.examples[:, :-1], 8 * np.sin(model.examples[:, 0])])
+    policy, fresh = dc.DirectControl(eqx.tree_at(lambda m: m.examples, model, shown)), log(1)
+    state, errors = policy.init(fresh.y[0]), []
     for y, last in zip(fresh.y[1:], fresh.u[:-1], strict=True):
         state, u = policy.step(state, y, applied=last)
-        predicted.append(u)
-    assert np.mean((predicted - fresh.u[1:]) ** 2) < 0.7 * np.var(fresh.u)
+        errors.append(u - 8 * np.sin(y))
+    assert np.sqrt(np.mean(np.square(errors))) < 0.4
 
 
 def test_a_grey_box_finds_its_parameters_within_their_standard_errors(tmp_path):
