@@ -1,3 +1,4 @@
+import gc
 import json
 import os
 from pathlib import Path
@@ -8,9 +9,9 @@ import pytest
 jax.config.update("jax_numpy_rank_promotion", "raise")
 
 
-def _trains(item):
-    """Whether running a test's programs takes longer than compiling them."""
-    names = ("README.md", "training.md", "test_train.py", "test_long_runs.py", "test_cli.py")
+def _needs_optimisation(item):
+    """The tests that train, and those of the compiler's own arithmetic."""
+    names = ("README.md", "training.md", "test_train", "test_long_runs", "test_cli", "test_sine")
     return any(name in item.nodeid for name in names)
 
 
@@ -23,7 +24,16 @@ def pytest_collection_modifyitems(items):
 @pytest.hookimpl(tryfirst=True)
 def pytest_runtest_setup(item):
     """Most tests spend their time compiling, so they skip LLVM's optimisations."""
-    jax.config.update("jax_disable_most_optimizations", not _trains(item))
+    jax.config.update("jax_disable_most_optimizations", not _needs_optimisation(item))
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _free_compiled_code():
+    """Each compiled program holds memory maps, and XLA crashes at Linux's limit of 65,530."""
+    maps = Path("/proc/self/maps")
+    if maps.exists() and maps.read_text().count("\n") > 25_000:
+        jax.clear_caches()
+        gc.collect()
 
 
 @pytest.fixture
