@@ -22,10 +22,6 @@ class Belief(NamedTuple):
     mean: Float[Array, " n"]
     root: Float[Array, "n n"]
 
-    @property
-    def covariance(self) -> Float[Array, "n n"]:
-        return self.root @ self.root.T
-
 
 class Innovations(NamedTuple):
     """For each output in turn: its surprise given those before it, the variance and the gain.

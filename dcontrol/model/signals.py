@@ -26,6 +26,13 @@ def wrap(difference: Any, is_angle: np.ndarray) -> Any:
     return xp.where(is_angle, difference - 2 * math.pi * turns, difference)
 
 
+def unrolled(x: Any, is_angle: np.ndarray) -> Any:
+    """x with each angle as its sine, and their cosines at the end: it has no jump at any turn."""
+    if not is_angle.any():
+        return x
+    return jnp.concatenate([jnp.where(is_angle, jnp.sin(x), x), jnp.cos(x[is_angle])])
+
+
 def clip(u: Any, low: Any, high: Any) -> Any:
     """`u` within its limits. On a limit, the derivative is that of the side that is inside."""
     low, high = np.array(low, u.dtype), np.array(high, u.dtype)

@@ -17,6 +17,7 @@ from ..estimation.states import data_prior
 from ..io.archive import stored
 from ..model.plant import Plant
 from ..model.policy import Policy, Scales, changed, filled
+from ..model.signals import unrolled
 from ..packed import packed_jit
 from .network import Trunk
 from .predictive import signal
@@ -44,8 +45,7 @@ class Habit(eqx.Module):
 
 
 def _features(plant: Plant, x: Array, last: Array) -> Array:
-    angles = plant.signals.state_angles
-    return jnp.concatenate([jnp.where(angles, jnp.sin(x), x), jnp.cos(x[angles]), last])
+    return jnp.concatenate([unrolled(x, plant.signals.state_angles), last])
 
 
 @stored

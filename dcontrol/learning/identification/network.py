@@ -9,7 +9,7 @@ import numpy as np
 
 from ...eager import Array
 from ...io.archive import stored
-from ...model.signals import Constants
+from ...model.signals import Constants, unrolled
 
 _ACTIVATIONS = {"neural": jax.nn.silu, "piecewise": jax.nn.relu, "linear": jax.nn.relu}
 
@@ -38,11 +38,6 @@ class _Map(Constants):
     mean: np.ndarray
     scale: np.ndarray
 
-    def features(self, x: Array) -> Array:
-        if not self.angles.any():
-            return x
-        return jnp.concatenate([jnp.where(self.angles, jnp.sin(x), x), jnp.cos(x[self.angles])])
-
     def network(self, top: Array, hidden: Array, v: Array) -> Array:
         return top @ _ACTIVATIONS[self.kind](hidden @ v)
 
@@ -52,7 +47,7 @@ class _Map(Constants):
 class LearnedStep(_Map):
     def __call__(self, x: Array, u: Array, p: Weights) -> Array:
         u = (u - self.mean.astype(x.dtype)) / self.scale.astype(x.dtype)
-        v = jnp.concatenate([self.features(x), u, jnp.ones(1, x.dtype)])
+        v = jnp.concatenate([unrolled(x, self.angles), u, jnp.ones(1, x.dtype)])
         return x + (p.linear @ v + self.network(p.top, p.hidden, v))
 
 
@@ -60,6 +55,6 @@ class LearnedStep(_Map):
 @dataclass(frozen=True, eq=False)
 class LearnedOutput(_Map):
     def __call__(self, x: Array, u: Array, p: Weights) -> Array:
-        v = jnp.append(self.features(x), 1)
+        v = jnp.append(unrolled(x, self.angles), 1)
         y = p.readout @ jnp.append(x, 1) + self.network(p.output_top, p.output_hidden, v)
         return self.mean.astype(x.dtype) + self.scale.astype(x.dtype) * y
