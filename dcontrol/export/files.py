@@ -12,7 +12,7 @@ import numpy as np
 
 from ..compiler.c import literal, table
 from ..errors import InputError
-from ..io.archive import write_atomically
+from ..io.atomic import write_atomically
 from ..model.plant import Plant
 from ..model.policy import Iterative
 from ..policies.derivative import unwrapped

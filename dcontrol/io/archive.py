@@ -8,7 +8,6 @@ import dataclasses
 import hashlib
 import json
 import os
-import secrets
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, TypeVar
@@ -28,6 +27,7 @@ from ..model.policy import FunctionPolicy, Goal, adopted, as_given, assembled, i
 from ..model.schemes import Explicit, Rosenbrock
 from ..model.signals import Constants, Signals
 from ..model.task import Task
+from .atomic import write_atomically
 
 FORMAT = 1
 
@@ -43,18 +43,6 @@ def stored(cls: T) -> T:
 
 for _cls in (Goal, FunctionPolicy, Plant, Signals, Selection, Integrator, Explicit, Rosenbrock):
     stored(_cls)
-
-
-def write_atomically(path: Path, data: bytes) -> None:
-    """Either all of the new file is there afterwards, or all of the old one."""
-    temporary = path.with_name(f".{path.name}.{secrets.token_hex(4)}")
-    try:
-        with temporary.open("xb") as file:
-            file.write(data)
-            os.fsync(file.fileno())
-        temporary.replace(path)
-    finally:
-        temporary.unlink(missing_ok=True)
 
 
 def _own_arrays(function: Any) -> dict[str, Any]:

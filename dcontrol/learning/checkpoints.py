@@ -18,7 +18,7 @@ import safetensors.numpy
 
 from ..eager import to_numpy
 from ..errors import InputError
-from ..io.archive import write_atomically
+from ..io.atomic import write_atomically
 from ..simulation import devices
 
 

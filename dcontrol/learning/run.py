@@ -11,7 +11,8 @@ import numpy as np
 
 from ..analysis.result import Margins, plain
 from ..errors import InputError
-from ..io.archive import save, write_atomically
+from ..io.archive import save
+from ..io.atomic import write_atomically
 from ..simulation.evaluate import Evaluation
 from ..simulation.simulate import Trajectory
 

@@ -9,7 +9,7 @@ import jinja2
 import numpy as np
 from matplotlib.figure import Figure
 
-from ..io.archive import write_atomically
+from ..io.atomic import write_atomically
 from ..learning.run import Run
 from .figures import BLUE, GREY, finished, new_figure
 from .margins import plot_margins
