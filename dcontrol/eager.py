@@ -1,5 +1,6 @@
 """The rule for precision: eager calls compute in float64, traced calls follow their inputs."""
 
+import contextlib
 import functools
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeAlias, TypeVar
@@ -9,6 +10,8 @@ import jax.core
 import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import get_opaque_trace_state
+
+from .code_limit import CODE_LIMIT
 
 Array: TypeAlias = Any
 """A NumPy array in an eager call, a JAX array under a transformation. No static type says that."""
@@ -54,6 +57,14 @@ def cast(tree: T, dtype: Any) -> T:
 def default_float() -> np.dtype:
     """float64 if JAX has it enabled, else float32."""
     return jax.dtypes.canonicalize_dtype(np.float64)
+
+
+def full_precision() -> contextlib.AbstractContextManager[object]:
+    """Products of matrices keep all their digits, unless the user has set otherwise.
+
+    By default a GPU rounds their float32 factors to 10 bits.
+    """
+    return jax.default_matmul_precision(jax.config.jax_default_matmul_precision or "highest")
 
 
 def precise(function: Callable[P, T]) -> Callable[P, T]:
@@ -115,14 +126,20 @@ def jit(function: Callable[..., T], options: dict[str, Any] = TUNING) -> Callabl
     """`jax.jit`, with every leaf that is no array as a static argument. It takes no keywords."""
 
     def call(flat: Any) -> T:
-        return function(*flat.tree())
+        CODE_LIMIT.has_grown = True
+        with full_precision():
+            return function(*flat.tree())
 
     call.__name__ = function.__name__
     inner, outer = jax.jit(call), jax.jit(call, compiler_options=options)
 
     @functools.wraps(function)
     def wrapped(*args: Any) -> T:
-        return (outer if is_eager() else inner)(Flat(args))
+        if not is_eager():
+            return inner(Flat(args))
+        if CODE_LIMIT.has_grown:
+            CODE_LIMIT.enforce()
+        return outer(Flat(args))
 
     return wrapped
 

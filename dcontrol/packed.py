@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from .code_limit import CODE_LIMIT
 from .eager import TUNING, Flat, is_eager, jit, precise
 
 T = TypeVar("T")
@@ -53,6 +54,7 @@ def packed_jit(function: Callable[..., T]) -> Callable[..., T]:
     plain = precise(jit(function))
 
     def call(packed: _Packed) -> _Packed:
+        CODE_LIMIT.has_grown = True
         return _Packed.of(Flat(function(*packed.tree(packed.vector))), jnp)
 
     call.__name__ = function.__name__
@@ -63,6 +65,8 @@ def packed_jit(function: Callable[..., T]) -> Callable[..., T]:
         flat = Flat(args)
         if not (is_eager() and all(a.dtype in _FITTING and a.size < _LARGE for a in flat.arrays)):
             return plain(*args)
+        if CODE_LIMIT.has_grown:
+            CODE_LIMIT.enforce()
         with jax.enable_x64(True):
             result = compiled(_Packed.of(flat, np))
         return result.tree(np.asarray(result.vector))

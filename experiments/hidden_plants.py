@@ -69,13 +69,13 @@ def affine_law(policy: Any) -> np.ndarray:
         y = jnp.asarray(policy.goal.y)
         first = policy.init(y)
         # The rest of a latent LQR's state serves references and integral action.
-        acting, unravel = ravel_pytree((first.z, first.memory, first.last_input))
+        acting, unravel = ravel_pytree((first.z, first.memory, first.u))
 
         def step(point: jax.Array) -> jax.Array:
             z, memory, last = unravel(point[: len(acting)])
-            state = first._replace(z=z, memory=memory, last_input=last)
+            state = first._replace(z=z, memory=memory, u=last)
             state, u = policy.step(state, point[len(acting) :])
-            return jnp.concatenate([ravel_pytree((state.z, state.memory, state.last_input))[0], u])
+            return jnp.concatenate([ravel_pytree((state.z, state.memory, state.u))[0], u])
 
         zero = jnp.zeros(len(acting) + len(y))
         slope, constant = jax.jit(lambda: (jax.jacrev(step)(zero), step(zero)))()

@@ -12,9 +12,9 @@ import scipy.linalg
 from .. import checks
 from ..eager import Array, jit
 from ..model.plant import Plant
-from ..model.policy import as_policy
 from ..model.signals import wrap
 from ..model.task import Episode, Task, uniform
+from ..model.user_policy import as_policy
 from ..simulation.calibrate import TOLERANCE, calibrated
 from ..simulation.rollout import Drive, finite_and_bounded, rollout
 from .linear_loop import LinearLoop

@@ -14,8 +14,9 @@ from ..model import episodes as drawing
 from ..model import trim
 from ..model.linearize import exact_at_equilibria
 from ..model.plant import Plant
-from ..model.policy import as_policy, goal_of
+from ..model.policy import goal_of
 from ..model.task import Task
+from ..model.user_policy import as_policy
 from ..simulation.simulate import resting_input
 from . import worst_case
 from .case import case_at

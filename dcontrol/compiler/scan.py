@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.extend.core import Jaxpr, Primitive, jaxprs_in_params
 from jax.tree_util import Partial
 
 from .graph import Node, in_order
@@ -42,6 +43,8 @@ def batch_scan(
 
     examples = (sample(fixed, 1), sample(carry, 1), sample(xs, 2))
     closed, (_, y_shapes) = jax.make_jaxpr(step, return_shape=True)(*examples)
+    if not _is_plain_jax(closed.jaxpr):
+        return _whole(step, fixed, carry, xs, length, backward)
     lowering, (fixed_in, carry_in, xs_in), results = _lowered(closed, examples)
     carry_out, ys_out = results[: len(carry_in)], results[len(carry_in) :]
 
@@ -63,6 +66,50 @@ def batch_scan(
 
     last, ys = _lean_scan(body, _cut(carry, carry_in, 0), _cut(xs, xs_in, 1), length)
     return _join(last, carry_in, carry, 0), _join(ys, ys_out, y_shapes, 1)
+
+
+def _is_plain_jax(jaxpr: Jaxpr) -> bool:
+    """Whether `vmap` may be applied to each operation by itself.
+
+    Equinox's operations, in diffrax, optimistix and lineax too, act on what is batched and what
+    is not. A callback or a print must not be moved or dropped.
+    """
+    return not jaxpr.effects and all(
+        not _is_foreign(equation.primitive)
+        and all(map(_is_plain_jax, jaxprs_in_params(equation.params)))
+        for equation in jaxpr.eqns
+    )
+
+
+def _is_foreign(primitive: Primitive) -> bool:
+    """JAX does not record who made a primitive, but its rules were written in some package."""
+    rules = (primitive.impl, primitive.abstract_eval)
+    packages = {getattr(rule, "__module__", "jax").partition(".")[0] for rule in rules}
+    return "callback" in primitive.name or not packages <= {"jax", "functools"}
+
+
+def _whole(
+    step: Callable[[Any, Any, Any], tuple[Any, Any]],
+    fixed: Any,
+    carry: Any,
+    xs: Any,
+    length: int,
+    backward: Partial | None,
+) -> tuple[Any, Any]:
+    """`batch_scan` with the whole step under plain `vmap`."""
+
+    def body(carry: Any, x: Any) -> tuple[Any, Any]:
+        if backward is not None:
+            leaves, structure = jax.tree.flatten(carry)
+            last = _on_cotangent(backward, [[jnp.moveaxis(leaf, 0, -1)] for leaf in leaves])
+            carry = structure.unflatten(jnp.moveaxis(leaf, -1, 0) for (leaf,) in last)
+        return jax.vmap(step)(fixed, carry, x)
+
+    def swapped(tree: Any) -> Any:
+        return jax.tree.map(lambda a: jnp.swapaxes(a, 0, 1), tree)
+
+    last, ys = _lean_scan(body, carry, swapped(xs), length)
+    return last, swapped(ys)
 
 
 def _lowered(closed: Any, examples: Any) -> tuple[Lowering, list[list[Node]], list[Node]]:

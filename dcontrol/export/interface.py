@@ -8,20 +8,19 @@ import numpy as np
 from ..compiler.lower import reaches
 from ..errors import InputError
 from ..model import signals
-from ..model.function import UserFunction, trace
+from ..model.faults import FaultTolerant
+from ..model.function import trace
 from ..model.plant import Plant
-from ..model.policy import (
-    FunctionPolicy,
+from ..model.policy import goal_of, prepared, sample_time
+from ..model.user_policy import (
     adopted,
     as_policy,
-    goal_of,
+    fewest_outputs,
+    first_input,
     is_stateful,
-    prepared,
-    sample_time,
+    snapshot_of,
 )
 from ..policies.derivative import unwrapped
-
-_MOST_GUESSED = 32
 
 
 class Interface(NamedTuple):
@@ -42,26 +41,18 @@ def _sizes(policy: Any) -> tuple[int, int]:
     """The fewest outputs that the policy works on, if one more would not change it; its inputs."""
 
     def act(*parts: Any) -> Any:
-        y = np.concatenate(parts) if isinstance(parts[0], np.ndarray) else jnp.concatenate(parts)
-        return jnp.ravel(
-            jnp.asarray(policy.step(policy.init(y), y)[1] if is_stateful(policy) else policy(y))
-        )
+        xp = np if isinstance(parts[0], np.ndarray) else jnp
+        return first_input(policy, xp.concatenate(parts))
 
-    first = None
-    for size in range(1, _MOST_GUESSED + 1):
-        try:
-            count = trace(act, "policy", [np.zeros(size)]).out_avals[0].size
-        except InputError as error:
-            first = first or error
-            continue
-        try:
-            wider = trace(act, "policy", [np.zeros(size), np.zeros(1)])
-        except InputError:
-            return size, count
-        if wider.out_avals[0].size == count and reaches(wider)[0, 1]:
-            raise InputError("The policy does not show how many outputs it takes. Pass `plant`.")
+    size = fewest_outputs(policy)
+    count = trace(act, "policy", [np.zeros(size)]).out_avals[0].size
+    try:
+        wider = trace(act, "policy", [np.zeros(size), np.zeros(1)])
+    except InputError:
         return size, count
-    raise InputError(f"{first} If it takes more than {_MOST_GUESSED} outputs, pass `plant`.")
+    if wider.out_avals[0].size == count and reaches(wider)[0, 1]:
+        raise InputError("The policy does not show how many outputs it takes. Pass `plant`.")
+    return size, count
 
 
 def interface(policy: Any, plant: Plant | None) -> Interface:
@@ -82,14 +73,14 @@ def interface(policy: Any, plant: Plant | None) -> Interface:
         else:
             p, m = _sizes(policy)
             outputs, inputs = signals.names(p, "outputs", "y"), signals.names(m, "inputs", "u")
-        if not is_stateful(policy):
-            policy = FunctionPolicy(UserFunction(policy, "policy", None))
-        policy = adopted(prepared(policy))
+        policy = snapshot_of(adopted(prepared(policy)), len(outputs), len(inputs))
         dt = sample_time(policy)
     low, high = signals.limits(getattr(policy, "limits", None), len(inputs), "limits")
     if plant is not None:
         low, high = np.maximum(low, plant.input_limits[0]), np.minimum(high, plant.input_limits[1])
     goal = goal_of(policy)
     y, u = (np.zeros(len(outputs)), np.zeros(len(inputs))) if goal is None else (goal.y, goal.u)
+    if isinstance(policy, FaultTolerant):
+        u = np.asarray(policy.last_input(policy.init(y.astype(np.float32))), float)
     scale = np.ones(len(outputs)) if frame is None else frame.y_scale
     return Interface(policy, dt, outputs, inputs, low, high, y, np.clip(u, low, high), scale)

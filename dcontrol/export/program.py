@@ -13,8 +13,8 @@ from ..compiler.c import Writer, c_type
 from ..compiler.graph import Node, in_order
 from ..compiler.lower import Lowering
 from ..eager import cast
-from ..model.policy import as_given
 from ..model.signals import clip
+from ..model.user_policy import as_given
 from .interface import Interface
 
 

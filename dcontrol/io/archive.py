@@ -8,12 +8,10 @@ import dataclasses
 import hashlib
 import json
 import os
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
 import equinox as eqx
-import jax
 import numpy as np
 import safetensors
 import safetensors.numpy
@@ -23,13 +21,16 @@ from ..model.build import Selection
 from ..model.function import UserFunction
 from ..model.integrator import Integrator
 from ..model.plant import Plant
-from ..model.policy import FunctionPolicy, Goal, adopted, as_given, assembled, is_stateful
+from ..model.policy import Goal, assembled
 from ..model.schemes import Explicit, Rosenbrock
 from ..model.signals import Constants, Signals
-from ..model.task import Task
+from ..model.user_policy import FunctionPolicy, adopted, as_given, is_stateful
 from .atomic import write_atomically
+from .user_code import own_arrays, own_numbers, restored, supplied, witness_of
+from .witness import Witness
 
-FORMAT = 1
+FORMAT = 2
+"""The newest. A file with none of the user's own code in it is written in format 1."""
 
 T = TypeVar("T", bound=type)
 _TYPES: dict[str, type] = {}
@@ -41,52 +42,62 @@ def stored(cls: T) -> T:
     return cls
 
 
-for _cls in (Goal, FunctionPolicy, Plant, Signals, Selection, Integrator, Explicit, Rosenbrock):
+for _cls in (Goal, Plant, Signals, Selection, Integrator, Explicit, Rosenbrock, Witness):
     stored(_cls)
-
-
-def _own_arrays(function: Any) -> dict[str, Any]:
-    leaves = jax.tree.leaves_with_path(function)
-    return {jax.tree_util.keystr(path): leaf for path, leaf in leaves if eqx.is_array(leaf)}
 
 
 def _is_stored(value: Any) -> bool:
     return _TYPES.get(type(value).__name__) is type(value)
 
 
-def _describe(value: Any, place: str, arrays: dict[str, np.ndarray]) -> Any:
-    if eqx.is_array(value):
-        arrays[place] = np.array(value, order="C")
-        return {"array": place}
-    if value is None or isinstance(value, bool | int | float | str):
-        return value
-    if type(value) is tuple:
-        return [_describe(item, f"{place}.{i}", arrays) for i, item in enumerate(value)]
-    if type(value) is list:
-        return {"list": _describe(tuple(value), place, arrays)}
-    if type(value) is dict and all(isinstance(key, str) for key in value):
-        return {
-            "dict": {k: _describe(item, f"{place}[{k!r}]", arrays) for k, item in value.items()}
-        }
-    if isinstance(value, UserFunction) and _is_stored(value.function):
-        return {"function": _describe(value.function, place, arrays), "shape": list(value.shape)}
-    if _is_stored(value):
-        names = [field.name for field in dataclasses.fields(_TYPES[type(value).__name__])]
-        fields = {name: getattr(value, name) for name in names}
-        described = {
-            name: _describe(item, f"{place}.{name}", arrays) for name, item in fields.items()
-        }
-        return {"type": type(value).__name__, "fields": described}
-    if isinstance(value, UserFunction) or is_stateful(value):
-        own = value.function if isinstance(value, UserFunction) else as_given(value)
-        named = {k: _describe(a, place + k, arrays) for k, a in _own_arrays(own).items()}
-        shape = list(value.shape) if isinstance(value, UserFunction) else None
+class _Writer:
+    """Describes objects for the manifest, and collects their arrays."""
+
+    def __init__(self, outputs: int | None) -> None:
+        self.arrays: dict[str, np.ndarray] = {}
+        self.format, self._outputs = 1, outputs
+
+    def describe(self, value: Any, place: str) -> Any:
+        if eqx.is_array(value):
+            self.arrays[place] = np.array(value, order="C")
+            return {"array": place}
+        if value is None or isinstance(value, bool | int | float | str):
+            return value
+        if type(value) is tuple:
+            return [self.describe(item, f"{place}.{i}") for i, item in enumerate(value)]
+        if type(value) is list:
+            return {"list": self.describe(tuple(value), place)}
+        if type(value) is dict and all(isinstance(key, str) for key in value):
+            return {
+                "dict": {k: self.describe(item, f"{place}[{k!r}]") for k, item in value.items()}
+            }
+        if isinstance(value, UserFunction) and _is_stored(value.function):
+            return {"function": self.describe(value.function, place), "shape": list(value.shape)}
+        if _is_stored(value):
+            names = [field.name for field in dataclasses.fields(_TYPES[type(value).__name__])]
+            fields = {
+                name: self.describe(getattr(value, name), f"{place}.{name}") for name in names
+            }
+            return {"type": type(value).__name__, "fields": fields}
+        if isinstance(value, FunctionPolicy):
+            return {"type": "FunctionPolicy", "fields": {"law": self._own(value, f"{place}.law")}}
+        if isinstance(value, UserFunction) or is_stateful(value):
+            return self._own(value, place)
+        raise ArchiveError(f"A {type(value).__name__}, at {place}, cannot be saved.")
+
+    def _own(self, value: Any, place: str) -> dict[str, Any]:
+        is_function = isinstance(value, UserFunction)
+        own = value.function if is_function else as_given(adopted(value))
+        self.format = FORMAT
         return {
             "user": getattr(own, "__name__", type(own).__name__),
-            "arrays": named,
-            "shape": shape,
+            "arrays": {k: self.describe(a, place + k) for k, a in own_arrays(own).items()},
+            "shape": list(value.shape) if is_function else None,
+            "numbers": own_numbers(own),
+            "witness": self.describe(
+                witness_of(value if is_function else own, self._outputs), f"{place}:witness"
+            ),
         }
-    raise ArchiveError(f"A {type(value).__name__}, at {place}, cannot be saved.")
 
 
 def _digest(manifest: str, arrays: dict[str, np.ndarray]) -> str:
@@ -97,20 +108,22 @@ def _digest(manifest: str, arrays: dict[str, np.ndarray]) -> str:
     return digest.hexdigest()
 
 
-def save(policy: Any, path: str | os.PathLike) -> None:
+def save(policy: Any, path: str | os.PathLike, *, plant: Plant | None = None) -> None:
     """Write a policy or a fitted model to one file.
 
-    Of a user's own function or module, only the arrays are kept.
+    Of a user's own function or module, the arrays and plain numbers among its fields are kept, and
+    enough of its behaviour for `load` to refuse another. `plant` gives the number of outputs, for
+    such a policy that does not show it.
     """
-    if callable(policy) and not is_stateful(policy):
-        policy = FunctionPolicy(UserFunction(policy, "policy", None))
-    if not (is_stateful(policy) or _is_stored(policy)):
+    if not (callable(policy) or is_stateful(policy) or _is_stored(policy)):
         raise ArchiveError(
             f"`policy` is a {type(policy).__name__}. The order is save(policy, path)."
         )
-    arrays: dict[str, np.ndarray] = {}
-    manifest = json.dumps(_describe(policy, "policy", arrays))
-    header = {"dcontrol": str(FORMAT), "manifest": manifest, "sha256": _digest(manifest, arrays)}
+    writer = _Writer(plant and len(plant.outputs))
+    whole = adopted(policy) if callable(policy) else policy
+    manifest, arrays = json.dumps(writer.describe(whole, "policy")), writer.arrays
+    header = {"manifest": manifest, "sha256": _digest(manifest, arrays)}
+    header["dcontrol"] = str(writer.format)
     try:
         write_atomically(Path(path), safetensors.numpy.save(arrays, header))
     except OSError as error:
@@ -130,9 +143,11 @@ def _build(node: Any, arrays: dict[str, np.ndarray], function: Any, field: str =
         return {key: _build(item, arrays, function) for key, item in node["dict"].items()}
     if "function" in node:
         own = _build(node["function"], arrays, None)
-        return UserFunction(own, "function", None, tuple(node["shape"]))
+        return UserFunction.untraced(own, tuple(node["shape"]))
     if "user" in node:
-        return _with_saved_arrays(node, arrays, function, field)
+        return _passed_back(node, arrays, function, field)
+    if node["type"] == "FunctionPolicy":
+        return _passed_back(node["fields"]["law"] | {"shape": None}, arrays, function, "law")
     cls = _TYPES[node["type"]]
     fields = {name: _build(item, arrays, function, name) for name, item in node["fields"].items()}
     if set(fields) != {field.name for field in dataclasses.fields(cls)}:
@@ -140,41 +155,26 @@ def _build(node: Any, arrays: dict[str, np.ndarray], function: Any, field: str =
     return cls(**fields) if issubclass(cls, Constants) else assembled(cls, fields)
 
 
-def _supplied(given: Any, field: str) -> Any:
-    """The user's function for a field, out of a task, a plant, a dict, or a list of those."""
-    if isinstance(given, list | tuple):
-        return next(filter(None, (_supplied(each, field) for each in given)), None)
-    if isinstance(given, Mapping):
-        return given.get(field)
-    if isinstance(given, Task | Plant):
-        own = getattr(given, field, None) or getattr(getattr(given, "plant", None), field, None)
-        return own.function if isinstance(own, UserFunction) else None
-    return given
-
-
 def _count_own(node: Any) -> int:
     if not isinstance(node, dict | list):
         return 0
-    if isinstance(node, dict) and node.keys() == {"user", "arrays", "shape"}:
+    if isinstance(node, dict) and node.keys() >= {"user", "arrays", "shape"}:
         return 1
     return sum(map(_count_own, node.values() if isinstance(node, dict) else node))
 
 
-def _with_saved_arrays(node: Any, arrays: dict[str, np.ndarray], given: Any, field: str) -> Any:
-    if (function := _supplied(given, field)) is None:
+def _passed_back(node: Any, arrays: dict[str, np.ndarray], given: Any, field: str) -> Any:
+    if (function := supplied(given, field)) is None:
         raise ArchiveError(
             f"This file holds your own {node['user']!r} as its `{field}`, but not its code. "
             "Pass it back: dc.load(path, function=...), with that function, its plant or task, "
             f"{{{field!r}: function}}, or a list of those."
         )
     saved = {name: arrays[item["array"]] for name, item in node["arrays"].items()}
-    shapes = [{k: a.shape for k, a in each.items()} for each in (saved, _own_arrays(function))]
-    if shapes[0] != shapes[1]:
-        raise ArchiveError(f"`function` has the arrays {shapes[1]}, but the file has {shapes[0]}.")
-    own = jax.tree.map_with_path(lambda path, a: saved.get(jax.tree_util.keystr(path), a), function)
-    if node["shape"] is None:
-        return adopted(own)
-    return UserFunction(own, "function", None, tuple(node["shape"]))
+    # Format 1 has neither numbers nor a witness.
+    witness = _build(node.get("witness"), arrays, None)
+    shape = None if node["shape"] is None else tuple(node["shape"])
+    return restored(function, saved | node.get("numbers", {}), witness, shape, field)
 
 
 def load(path: str | os.PathLike, function: Any = None) -> Any:

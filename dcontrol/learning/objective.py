@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from ..eager import Array
+from ..model.faults import control_law
 from ..model.policy import Policy, changed
 from ..model.signals import clip, excess
 from ..model.task import Episode
@@ -77,7 +78,7 @@ class _Leaking(Policy):
         return self.inner.init(y), jnp.array(self.inner.goal.u.astype(y.dtype))
 
     def step(self, state: Any, y: Any, reference: Any = None, applied: Any = None) -> Any:
-        inner, wanted = self.inner.step(
+        inner, wanted = control_law(self.inner)(
             state[0], y, reference, state[1] if applied is None else applied
         )
         past = excess(wanted, *self.inner.limits) / self.inner.frame.u_scale.astype(y.dtype)

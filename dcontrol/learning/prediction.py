@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from ..eager import Array
+from ..model.faults import control_law
 from ..policies.derivative import rewrapped, unwrapped
 
 STEPS = 8
@@ -35,7 +36,7 @@ def prediction_loss(policy: Any, windows: Any) -> tuple[Array, tuple[Array, Arra
 
     def one(window: Windows) -> tuple[Array, ...]:
         def encode(state: Any, row: tuple[Array, Array]) -> tuple[Any, Array]:
-            state, _ = policy.step(state, row[0], window.reference, row[1])
+            state, _ = control_law(policy)(state, row[0], window.reference, row[1])
             return state, policy.latent(state)
 
         z = lax.scan(encode, window.state, (window.y, window.applied))[1]

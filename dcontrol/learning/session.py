@@ -16,8 +16,9 @@ from ..analysis.margins import margins
 from ..eager import cast, default_float
 from ..errors import Error, InputError
 from ..model.episodes import require_goal
-from ..model.policy import as_given, as_policy, prepared
+from ..model.policy import prepared
 from ..model.task import Task
+from ..model.user_policy import as_given, as_policy
 from ..policies.derivative import unwrapped
 from ..policies.latent_lqr import LatentLQR, shows_pictures
 from ..policies.learned import LinearObserver

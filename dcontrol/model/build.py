@@ -48,7 +48,7 @@ def continuous(
         states, inputs, outputs: names, or a count.
         params: the `p` that `f` and `output` receive, usually a dict.
         output: `output(x, u, p)` gives `y`. By default the state is measured.
-        input_limits: `(low, high)`, each a number or one for each input.
+        input_limits: `{name: (low, high)}`; or `(low, high)`, each a number or one for each input.
         angles: the states and outputs that wrap.
         process_noise, sensor_noise: standard deviations for each sample.
         delay: seconds at the input, a multiple of `dt`.
@@ -95,21 +95,21 @@ def _build(
 ) -> Plant:
     dt = checks.number(dt, "dt")
     states, inputs = sig.names(states, "states", "x"), sig.names(inputs, "inputs", "u")
-    low, high = sig.limits(input_limits, len(inputs), "input_limits")
+    low, high = sig.limits(input_limits, inputs, "input_limits")
     params = as_parameters(params)
     examples = (np.zeros(len(states)), np.zeros(len(inputs)), params)
-    dynamics = UserFunction(f, "f", examples, (len(states),))
+    dynamics = UserFunction.of(f, "f", examples, (len(states),))
     if outputs is not None:
-        outputs = sig.names(outputs, "outputs", "y")
+        counted, outputs = not isinstance(outputs, Sequence), sig.names(outputs, "outputs", "y")
+        if output is None and not (counted and len(outputs) == len(states)):
+            checks.known(outputs, states, "outputs")
     if output is not None:
-        output = UserFunction(output, "output", examples, outputs and (len(outputs),))
+        output = UserFunction.of(output, "output", examples, outputs and (len(outputs),))
         outputs = outputs or sig.names(output.shape[0], "outputs", "y")
     elif outputs is not None and set(outputs) <= set(states) and outputs != states:
-        output = UserFunction(
+        output = UserFunction.of(
             Selection(tuple(map(states.index, outputs))), "outputs", examples, None
         )
-    elif outputs is not None and len(outputs) != len(states):
-        raise InputError("`outputs` must name states, unless an `output` function is given.")
     outputs = outputs or states
     angles = (angles,) if isinstance(angles, str) else tuple(angles)
     checks.known(angles, states + outputs, "angles")

@@ -1,146 +1,175 @@
-"""Users' code: checked once, and held so that JAX's transformations pass through it."""
+"""Users' functions: checked, traced once, and held so that JAX's transformations pass through."""
 
-import functools
-import hashlib
-from collections.abc import Callable, Sequence
+import contextlib
+import copy
+import secrets
+import weakref
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import cloudpickle
 import equinox as eqx
 import jax
-import jax.core
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import Jaxpr, Literal, jaxprs_in_params
+from jax import Array
+from jax.extend.core import ClosedJaxpr
+from jaxtyping import PyTree
 
-from ..eager import is_eager
+from ..eager import is_eager, jit
 from ..errors import Error, InputError
+from .snapshot import Signature, Snapshot
 
 
-@dataclass(frozen=True)
-class _Hashable:
-    """Compares by value where the value allows it, else by identity."""
+def is_built_in(value: object) -> bool:
+    return type(value).__module__.startswith("dcontrol.")
 
-    value: Any
 
-    def _key(self) -> Any:
-        try:
-            hash(self.value)
-        except TypeError:
-            return id(self.value)
-        return type(self.value), self.value
-
-    def __hash__(self) -> int:
-        return hash(self._key())
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Hashable) and self._key() == other._key()
+def split(tree: PyTree) -> tuple[list[Array], Signature]:
+    """A user's object as its arrays, which are copied if they can change, and all the rest."""
+    arrays = filter(eqx.is_array, jax.tree.leaves(tree))
+    return [a.copy() if isinstance(a, np.ndarray) else a for a in arrays], Signature.of(tree)
 
 
 @dataclass(frozen=True)
 class Code:
-    """All of a pytree but its arrays. Compiled programs are cached by this."""
+    """A function without its arrays. Its snapshot takes (those arrays, the arguments).
 
-    structure: Any
-    leaves: tuple[_Hashable | None, ...]
-    fingerprint: Any
-
-    def with_arrays(self, arrays: Sequence[Any]) -> Any:
-        pairs = zip(arrays, self.leaves, strict=True)
-        return self.structure.unflatten([a if b is None else b.value for a, b in pairs])
-
-
-def split(tree: Any, fingerprint: Any = None) -> tuple[list[Any], Code]:
-    leaves, structure = jax.tree.flatten(tree)
-    others = tuple(None if eqx.is_array(leaf) else _Hashable(leaf) for leaf in leaves)
-    return [a if eqx.is_array(a) else None for a in leaves], Code(structure, others, fingerprint)
-
-
-def call(code: Code, arrays: list[Any], method: str, *args: Any, **keywords: Any) -> Any:
-    """A method of the user's object, which is traced once for each kind of argument."""
-    given, arguments = split((args, keywords))
-    flat, structure = jax.tree.flatten((arrays, given))
-    kinds = tuple(
-        (np.shape(a), jax.dtypes.canonicalize_dtype(a.dtype, allow_extended_dtype=True))
-        for a in flat
-    )
-    context = (jax.config.read("jax_enable_x64"), jax.sharding.get_abstract_mesh())
-    flat = [a.view() if type(a) is np.ndarray else a for a in flat]
-    return _traced(code, method, arguments, structure, kinds, context)(*flat)
-
-
-@functools.lru_cache(maxsize=512)
-def _traced(code: Code, method: str, arguments: Code, structure: Any, kinds: Any, _: Any) -> Any:
-    def flat_call(*flat: Any) -> Any:
-        arrays, given = structure.unflatten(flat)
-        args, keywords = arguments.with_arrays(given)
-        return getattr(code.with_arrays(arrays), method)(*args, **keywords)
-
-    shapes = (jax.ShapeDtypeStruct(*kind) for kind in kinds)
-    closed, results = jax.make_jaxpr(flat_call, return_shape=True)(*shapes)
-    jaxpr, captured = _detached(closed)
-    compiled = jax.jit(lambda *flat: jax.core.eval_jaxpr(jaxpr, [], *flat))
-    return lambda *flat: jax.tree.structure(results).unflatten(compiled(*captured, *flat))
-
-
-def _detached(closed: Any) -> tuple[Any, list[Any]]:
-    """The jaxpr, taking copies of what it captured as its first arguments.
-
-    JAX remembers the precision in which it first saw a NumPy array for as long as any jaxpr holds
-    that array, and then fails in the other precision. We trace in both, so we must hold none.
+    There is no snapshot of the library's own functions, which read nothing but their fields, nor
+    of a policy between two calls of the library.
     """
 
-    def copy(value: Any, aval: Any) -> Any:
-        return value if isinstance(value, jax.Array) else np.array(value, aval.dtype)
+    outline: Signature
+    snapshot: "Snapshot | FirstUse | None" = None
 
-    def own(atom: Any) -> Any:
-        holds_array = isinstance(getattr(atom, "val", None), np.ndarray)
-        return Literal(np.array(atom.val, atom.aval.dtype)[()], atom.aval) if holds_array else atom
+    def __deepcopy__(self, memo: dict[int, object]) -> "Code":
+        return Code(copy.deepcopy(self.outline, memo)) if self.snapshot is None else self
 
-    jaxpr = closed.jaxpr
-    captured = [copy(c, var.aval) for c, var in zip(closed.consts, jaxpr.constvars, strict=True)]
-    equations = [e.replace(invars=[own(atom) for atom in e.invars]) for e in jaxpr.eqns]
-    inputs, outputs = [*jaxpr.constvars, *jaxpr.invars], [own(atom) for atom in jaxpr.outvars]
-    return Jaxpr(
-        [], inputs, outputs, equations, jaxpr.effects, jaxpr.debug_info.with_unknown_names()
-    ), captured
+    def __reduce__(self) -> tuple[Callable[..., "Code"], tuple[object, ...]]:
+        """A jaxpr cannot be pickled. The function is, with what tells whether it is the same."""
+        snapshot, token = self.snapshot, secrets.token_bytes(16)
+        snapshot = snapshot.taken if isinstance(snapshot, FirstUse) else snapshot
+        if self.snapshot is not None:
+            _PICKLED[token] = self
+        taken = snapshot and (snapshot.signature, snapshot.digest)
+        return _unpickled, (token, cloudpickle.dumps((self.outline, taken)), bool(self.snapshot))
+
+
+_PICKLED: "weakref.WeakValueDictionary[bytes, Code]" = weakref.WeakValueDictionary()
+
+
+def _unpickled(token: bytes, source: bytes, has_snapshot: bool) -> Code:
+    if (code := _PICKLED.get(token)) is not None:
+        return code
+    outline, taken = cloudpickle.loads(source)
+    if taken is None:
+        return Code(outline, FirstUse() if has_snapshot else None)
+    snapshot = Snapshot.of(_caller(outline), taken[0], afresh=True)
+    if snapshot.digest == taken[1]:
+        return Code(outline, snapshot)
+    # Raised at first use: an error during unpickling would hang a pool of workers.
+    error = InputError(
+        "A function of this unpickled object no longer does what it did when the object was made: "
+        "a variable that it reads has another value here, or JAX another version. Make the "
+        "object again here, or keep such numbers in `params`."
+    )
+    return Code(outline, Snapshot(taken[0], error, error))
+
+
+def _caller(outline: Signature) -> Callable[..., Array]:
+    return lambda arrays, *args: jnp.asarray(outline.with_arrays(arrays)(*args))
+
+
+class FirstUse:
+    """A snapshot that waits for its first arguments, as an archive of format 1 records none."""
+
+    taken: Snapshot | None = None
 
 
 class UserFunction(eqx.Module):
     """A function or Equinox module that returns an array of a known shape."""
 
-    arrays: list[Any]
+    arrays: list[Array]
     code: Code = eqx.field(static=True)
     shape: tuple[int, ...] = eqx.field(static=True)
 
-    def __init__(
-        self, function: Any, name: str, examples: Sequence[Any] | None, shape: Any = None
-    ) -> None:
-        """`name` is the argument to blame. With `shape` None, any vector is accepted.
+    @staticmethod
+    def of(
+        function: object,
+        name: str,
+        examples: Sequence[PyTree],
+        shape: tuple[int, ...] | None = None,
+        *,
+        only: np.dtype | None = None,
+        afresh: bool = True,
+    ) -> "UserFunction":
+        """`function` as it is now, for arguments like `examples`.
 
-        Without `examples` of its arguments, the function goes unchecked until it is called.
+        `name` is the argument to blame. With `shape` None, any vector is accepted. `only` and
+        `afresh` are those of `Snapshot.of`.
         """
         if not callable(function):
             raise InputError(f"`{name}` must be a function, not {function!r}.")
-        if examples is None:
-            self.shape, mark = shape or (-1,), object()
-        else:
-            closed = trace(lambda *args: jnp.asarray(function(*args)), name, examples)
-            self.shape, mark = checked_shape(closed.out_avals[0], shape, name), fingerprint(closed)
-        self.arrays, self.code = split(function, None if has_arrays(function) else mark)
+        arrays, outline = split(function)
+        if is_built_in(function):
+            result = trace(function, name, examples).out_avals[0]
+            return UserFunction(arrays, Code(outline), checked_shape(result, shape, name))
+        signature = Signature.of((arrays, *examples))
+        snapshot = Snapshot.of(_caller(outline), signature, only=only, afresh=afresh)
+        with explained(name, examples):
+            result = snapshot.trace(only or float).results
+            if only is None:
+                check_indices(function, examples)
+        return UserFunction(arrays, Code(outline, snapshot), checked_shape(result, shape, name))
+
+    @staticmethod
+    def untraced(
+        function: object, shape: tuple[int, ...] = (-1,), snapshot: FirstUse | None = None
+    ) -> "UserFunction":
+        """`function` with no check, for where its arguments are not known."""
+        arrays, outline = split(function)
+        return UserFunction(arrays, Code(outline, snapshot), shape)
 
     @property
     def function(self) -> Any:
         """What the user passed, with the arrays that this holds now."""
-        return self.code.with_arrays(self.arrays)
+        return self.code.outline.with_arrays(self.arrays)
 
-    def __call__(self, *args: Any, dtype: Any) -> jax.Array:
-        result = call(self.code, self.arrays, "__call__", *args)
+    @property
+    def snapshot(self) -> Snapshot | None:
+        snapshot = self.code.snapshot
+        return snapshot.taken if isinstance(snapshot, FirstUse) else snapshot
+
+    def for_arguments(self, name: str, examples: Sequence[PyTree]) -> "UserFunction":
+        """The same function for arguments whose shapes or settings may be new."""
+        old = self.snapshot
+        if old is None or old.signature.arrays_of((self.arrays, *examples)) is not None:
+            return self
+        if Snapshot.of(_caller(self.code.outline), old.signature, afresh=True).digest != old.digest:
+            raise InputError(
+                f"`{name}` must be read again for parameters of new shapes or settings, but it "
+                "has changed since the plant was made. Make the plant again."
+            )
+        return UserFunction.of(self.function, name, examples, self.shape)
+
+    def __call__(self, *args: PyTree, dtype: np.dtype | type) -> Array:
+        code = self.code
+        if isinstance(code.snapshot, FirstUse) and code.snapshot.taken is None:
+            signature = Signature.of((self.arrays, *args))
+            code.snapshot.taken = Snapshot.of(_caller(code.outline), signature, afresh=True)
+        if (snapshot := self.snapshot) is not None:
+            result = snapshot(self.arrays, *args, dtype=dtype)
+        elif is_built_in(self.function):
+            result = _call_built_in(self.function, *args)
+        else:
+            result = self.function(*args)
         return jnp.asarray(result).astype(dtype).reshape(self.shape)
 
 
-def has_arrays(tree: Any) -> bool:
-    return any(map(eqx.is_array, jax.tree.leaves(tree)))
+@jit
+def _call_built_in(function: Callable[..., Array], *args: PyTree) -> Array:
+    return function(*args)
 
 
 def checked_shape(result: Any, shape: tuple[int, ...] | None, name: str) -> tuple[int, ...]:
@@ -153,36 +182,21 @@ def checked_shape(result: Any, shape: tuple[int, ...] | None, name: str) -> tupl
     return shape
 
 
-def fingerprint(closed: Any) -> Any:
-    """Changes when a global or a captured array has, so that stale compiled code is not reused."""
-    digest = hashlib.sha256()
-    values, pending = list(closed.consts), [closed.jaxpr]
-    while pending:
-        jaxpr = pending.pop()
-        for equation in jaxpr.eqns:
-            simple = [v for v in equation.params.values() if isinstance(v, int | float | str)]
-            digest.update(f"{equation.primitive.name}{simple}".encode())
-            digest.update(str(equation.params.get("start_indices")).encode())
-            values += [atom.val for atom in equation.invars if isinstance(atom, Literal)]
-            pending += jaxprs_in_params(equation.params)
-        values += [atom.val for atom in jaxpr.outvars if isinstance(atom, Literal)]
-    for value in values:
-        if isinstance(value, jax.core.Tracer):
-            return object()
-        if isinstance(value, jax.Array) and jnp.issubdtype(value.dtype, jax.dtypes.prng_key):
-            value = jax.random.key_data(value)
-        digest.update(np.asarray(value).tobytes())
-    return digest.digest()
-
-
-def trace(function: Callable[..., Any], name: str, examples: Sequence[Any]) -> Any:
-    """The closed jaxpr of a user's function, or an error that says why it cannot be traced."""
+def trace(function: Callable[..., PyTree], name: str, examples: Sequence[PyTree]) -> ClosedJaxpr:
+    """The jaxpr of a function, or an error that says why it cannot be traced."""
     arrays, rest = eqx.partition(tuple(examples), eqx.is_array)
+    with explained(name, examples):
+        closed = jax.make_jaxpr(lambda arrays: function(*eqx.combine(arrays, rest)))(arrays)
+        check_indices(function, examples)
+    return closed
+
+
+@contextlib.contextmanager
+def explained(name: str, examples: Sequence[PyTree]) -> Iterator[None]:
+    """Say why tracing the user's argument `name` failed. At the top level, float64 is enabled."""
     try:
         with jax.enable_x64(is_eager() or jax.config.read("jax_enable_x64")):
-            closed = jax.make_jaxpr(lambda arrays: function(*eqx.combine(arrays, rest)))(arrays)
-            _check_indices(function, examples)
-        return closed
+            yield
     except Error:
         raise
     except jax.errors.TracerArrayConversionError as error:
@@ -208,7 +222,7 @@ def trace(function: Callable[..., Any], name: str, examples: Sequence[Any]) -> A
         ) from error
 
 
-def _check_indices(function: Callable[..., Any], examples: Sequence[Any]) -> None:
+def check_indices(function: Callable[..., PyTree], examples: Sequence[PyTree]) -> None:
     """JAX reads the last element for an index that is out of range. NumPy arrays object."""
     try:
         with np.errstate(all="ignore"):

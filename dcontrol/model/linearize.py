@@ -6,6 +6,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Float
 
@@ -14,9 +15,12 @@ from ..eager import Array, brief_jit, is_eager, jit, precise
 from ..errors import InputError, SolveError
 from ..linear.statespace import StateSpace
 from . import roots, sampled
+from .fingerprint import operations
 from .integrator import Integrator
 from .plant import Plant
+from .rewrite import SINGULAR
 from .schemes import Exponential
+from .snapshot import UNGUARDED
 
 
 def exact_at_equilibria(plant: Plant) -> Plant:
@@ -29,6 +33,27 @@ def exact_at_equilibria(plant: Plant) -> Plant:
     return plant.with_integrator(Integrator(Exponential(), 1))
 
 
+def _one_if_smooth(plant: Plant, x: Array, u: Array) -> Array:
+    """1; or NaN where a root at 0 leaves the plant with no slope, though it is given one."""
+
+    def both(point: Array) -> Array:
+        x, u = jnp.split(point, [len(plant.states)])
+        return jnp.concatenate([plant.f(x, u), plant.measure(x, u)])
+
+    point = lax.stop_gradient(jnp.concatenate([x, u]))
+    if not operations(both, point) & SINGULAR:
+        return jnp.ones((), x.dtype)
+    with UNGUARDED(True):
+        plain = jax.jacfwd(both)(point)
+    # A true slope is the limit of those around it.
+    direction = np.random.default_rng(0).uniform(0.5, 1, len(point)).astype(x.dtype)
+    moves = np.array([0, 1e-3, -1e-3, 1e-6, -1e-6], x.dtype)[:, None] * direction[None]
+    J = jax.vmap(jax.jacfwd(both))(point[None] + moves * (jnp.abs(point) + 1e-2)[None])
+    far, near = jnp.abs(J[1:3] - J[:1]).max(0), jnp.abs(J[3:] - J[:1]).max(0)
+    is_limit = near <= 0.3 * far + 1e-5 * jnp.abs(J[0])
+    return jnp.where((jnp.isfinite(plain) | is_limit).all(), 1, jnp.nan).astype(x.dtype)
+
+
 @brief_jit
 def _sampled(plant: Plant, x: Array, u: Array) -> tuple[Array, ...]:
     state, unravel = ravel_pytree(sampled.at_rest(plant, x, u))
@@ -37,7 +62,8 @@ def _sampled(plant: Plant, x: Array, u: Array) -> tuple[Array, ...]:
         return ravel_pytree(sampled.advance(plant, unravel(state), u))[0]
 
     C = jax.jacfwd(lambda state: sampled.measure(plant, unravel(state)))(state)
-    return *jax.jacfwd(advance, (0, 1))(state, u), C, jnp.zeros((len(C), len(u)), C.dtype)
+    A, B = jax.jacfwd(advance, (0, 1))(state, u)
+    return A * _one_if_smooth(plant, x, u), B, C, jnp.zeros((len(C), len(u)), C.dtype)
 
 
 @brief_jit
@@ -45,7 +71,11 @@ def _continuous(plant: Plant, x: Array, u: Array) -> tuple[tuple[Array, ...], Ar
     """(A, B, C, D) of dx/dt, and whether the point is an equilibrium."""
     A, B = jax.jacfwd(plant.drift, (0, 1))(x, u)
     still = roots.is_root(plant.drift(x, u), jnp.hstack([A, B]), jnp.concatenate([x, u]))
-    return (A, B, *jax.jacfwd(plant.measure, (0, 1))(x, u)), still.all()
+    return (
+        A * _one_if_smooth(plant, x, u),
+        B,
+        *jax.jacfwd(plant.measure, (0, 1))(x, u),
+    ), still.all()
 
 
 @precise

@@ -3,14 +3,14 @@
 import dataclasses
 import math
 import numbers
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Float, PyTree
 
 from .. import checks
 from ..eager import Array, cast, is_concrete, is_eager
@@ -76,28 +76,48 @@ class Plant(eqx.Module):
             raise InputError("This plant's output depends on its input: pass `u` too.")
         return _observe(self, *self.point(x, np.zeros(len(self.inputs)) if u is None else u))
 
-    def replace(self, *, dt: float | None = None, params: Any = None) -> "Plant":
+    def replace(
+        self,
+        *,
+        dt: float | None = None,
+        params: Any = None,
+        inputs: Sequence[str] | None = None,
+        outputs: Sequence[str] | None = None,
+    ) -> "Plant":
         """A changed copy, with the same delay in seconds and process-noise intensity.
 
-        A dict of `params` need hold only those that change.
+        A dict of `params` need hold only those that change. `inputs` and `outputs` are new names.
         """
         plant = self
         if jax.tree.leaves(params):
             if isinstance(self.params, Mapping) and isinstance(params, Mapping):
                 checks.known(params, list(self.params), "params")
                 params = {**self.params, **params}
-            plant = dataclasses.replace(plant, params=as_parameters(params))
+            plant = plant._with_params(as_parameters(params))
+        for kind, prefix, given in (("inputs", "u", inputs), ("outputs", "y", outputs)):
+            if given is not None:
+                names, count = sig.names(given, kind, prefix), len(getattr(self, kind))
+                if len(names) != count:
+                    raise InputError(f"`{kind}` must be {count} names, not {given!r}.")
+                renamed = dataclasses.replace(plant.signals, **{kind: names})
+                plant = dataclasses.replace(plant, signals=renamed)
         if dt is not None and checks.number(dt, "dt") != self.dt:
             if self.integrator is None:
                 raise InputError("`dt` of a discrete plant cannot change: its function fixes it.")
             retimed = dataclasses.replace(
-                self.signals,
+                plant.signals,
                 dt=float(dt),
                 delay_steps=checks.samples(self.delay, float(dt)),
                 process_noise=self.signals.process_noise * math.sqrt(dt / self.dt),
             )
             plant = dataclasses.replace(plant, signals=retimed)
         return plant
+
+    def _with_params(self, params: PyTree) -> "Plant":
+        examples = (np.zeros(len(self.states)), np.zeros(len(self.inputs)), params)
+        dynamics = self.dynamics.for_arguments("f", examples)
+        output = self.output and self.output.for_arguments("output", examples)
+        return dataclasses.replace(self, dynamics=dynamics, output=output, params=params)
 
     def point(self, x: Any, u: Any) -> tuple[Any, Any]:
         """A user's state and input, checked, as vectors of one precision."""

@@ -1,23 +1,19 @@
-"""What a policy is, and how a plain function becomes one."""
+"""What a policy is."""
 
 import abc
 import dataclasses
-import inspect
 import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
 import equinox as eqx
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float
 
-from ..eager import Array, is_eager
+from ..eager import Array
 from ..errors import InputError
-from .function import Code, UserFunction, call, checked_shape, fingerprint, has_arrays, split, trace
-from .plant import Plant
-from .signals import Constants
+from .signals import Constants, check_same_names
 
 M = TypeVar("M", bound=eqx.Module)
 
@@ -124,81 +120,6 @@ def goal_of(policy: Any) -> Goal | None:
     return goal if isinstance(goal, Goal) else None
 
 
-class FunctionPolicy(Policy):
-    """A function or Equinox module `y -> u`."""
-
-    law: UserFunction
-
-    def init(self, y: Any) -> tuple[()]:
-        return ()
-
-    def step(
-        self, state: Any, y: Any, reference: Any = None, applied: Any = None
-    ) -> tuple[Any, Array]:
-        y = jnp.asarray(y)
-        return state, self.law(y, dtype=jnp.result_type(y, 1.0))
-
-    def step_sizes(self, scales: Scales) -> Any:
-        return _sized_by_value(self, scales)
-
-
-def is_stateful(policy: Any) -> bool:
-    return hasattr(policy, "init") and hasattr(policy, "step")
-
-
-class UserPolicy(Policy):
-    """A user's own object with `init` and `step`. It need not take keywords that go unused."""
-
-    arrays: list[Any]
-    code: Code = eqx.field(static=True)
-
-    @property
-    def own(self) -> Any:
-        return self.code.with_arrays(self.arrays)
-
-    def __getattr__(self, name: str) -> Any:
-        if name in ("dt", "goal", "limits", "angles", "derivative_gain"):
-            return getattr(self.own, name)
-        raise AttributeError(name)
-
-    def init(self, y: Any) -> Any:
-        return call(self.code, self.arrays, "init", jnp.asarray(y))
-
-    def step(self, state: Any, y: Any, reference: Any = None, applied: Any = None) -> Any:
-        extras = {} if reference is None else {"reference": reference}
-        if applied is not None and "applied" in inspect.signature(self.own.step).parameters:
-            extras["applied"] = applied
-        return call(self.code, self.arrays, "step", state, jnp.asarray(y), **extras)
-
-    def replace(self, *, dt: float) -> Any:
-        return (
-            adopted(self.own.replace(dt=dt))
-            if hasattr(self.own, "replace")
-            else super().replace(dt=dt)
-        )
-
-    def step_sizes(self, scales: Scales) -> Any:
-        return _sized_by_value(self, scales)
-
-
-def _sized_by_value(policy: Any, scales: Scales) -> Any:
-    """Nothing is known of a user's numbers but their own size, and that zero gains must move."""
-    gain = min(1.0, float(np.median(scales.u) / np.median(scales.y)))
-    numbers = eqx.filter(policy, eqx.is_inexact_array)
-    return jax.tree.map(lambda a: np.full(a.shape, np.sqrt(np.mean(np.square(a))) + gain), numbers)
-
-
-def is_built_in(policy: Any) -> bool:
-    return type(policy).__module__.startswith("dcontrol.")
-
-
-def adopted(policy: Any, mark: Any = None) -> Any:
-    """A policy with `init` and `step`, as one of ours. `mark` tells its versions apart."""
-    if is_built_in(policy):
-        return policy
-    return UserPolicy(*split(policy, None if has_arrays(policy) else mark or object()))
-
-
 def check_sample_time(policy: Any, wanted: float, whose: str) -> None:
     dt = sample_time(policy)
     if dt is not None and not math.isclose(dt, wanted, rel_tol=1e-9):
@@ -208,36 +129,10 @@ def check_sample_time(policy: Any, wanted: float, whose: str) -> None:
         )
 
 
-def as_policy(policy: Any, plant: Plant) -> Any:
-    """`policy` with `init` and `step`, once it is known to fit the plant."""
-    y, m = np.zeros(len(plant.outputs)), len(plant.inputs)
-    if not is_stateful(policy):
-        if not callable(policy):
-            raise InputError(
-                "`policy` must be a function y -> u or have `init` and `step`, "
-                f"but is a {type(policy).__name__}."
-            )
-        return FunctionPolicy(UserFunction(policy, "policy", [y], (m,)))
-    check_sample_time(policy, plant.dt, "the plant")
-    policy = prepared(policy) if is_eager() else policy
-    key = (_outline(policy), len(y), m) if is_built_in(policy) else None
-    if key in _FITTING:
-        return policy
-    closed = trace(lambda y: jnp.asarray(policy.step(policy.init(y), y)[1]), "policy", [y])
-    checked_shape(closed.out_avals[0], (m,), "policy")
-    if key is None:
-        return adopted(policy, fingerprint(closed))
-    _FITTING.add(key)
-    return policy
-
-
-_FITTING: set[Any] = set()
-"""The outlines of the built-in policies that have been checked, with the sizes they fit."""
-
-
-def _outline(policy: Any) -> Any:
-    leaves, structure = jax.tree.flatten(policy)
-    return structure, tuple(map(np.shape, leaves))
+def check_names(policy: Any, inputs: tuple[str, ...], outputs: tuple[str, ...], whose: str) -> None:
+    """Raise if the policy was made for other signals, or for the same ones in another order."""
+    for kind, names in (("outputs", outputs), ("inputs", inputs)):
+        check_same_names(getattr(policy, kind, None), names, kind, "`policy` was made for", whose)
 
 
 class Derived(eqx.Module):
@@ -255,10 +150,3 @@ def prepared(policy: Any) -> Any:
         return isinstance(part, Derived)
 
     return jax.tree.map(lambda a: a.solved() if is_derived(a) else a, policy, is_leaf=is_derived)
-
-
-def as_given(policy: Any) -> Any:
-    """The inverse of `as_policy`."""
-    if isinstance(policy, UserPolicy):
-        return policy.own
-    return policy.law.function if isinstance(policy, FunctionPolicy) else policy

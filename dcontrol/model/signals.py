@@ -3,7 +3,9 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Sequence
+import re
+import reprlib
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -65,19 +67,53 @@ def names(given: Any, argument: str, prefix: str) -> tuple[str, ...]:
     return tuple(given)
 
 
-def limits(given: Any, size: int, argument: str) -> tuple[np.ndarray, np.ndarray]:
-    """The lower and upper limit of each input; infinite where there is none."""
+def check_same_names(
+    given: object, wanted: tuple[str, ...], kind: str, subject: str, whose: str
+) -> None:
+    """Raise if two lists of as many signals disagree. Names made from a count match any others."""
+    if not isinstance(given, tuple | list) or len(given) != len(wanted) or tuple(given) == wanted:
+        return
+    if not all(isinstance(name, str) for name in given):
+        return
+    for first, second in ((tuple(given), wanted), (wanted, given)):
+        prefix = first[0][:1]
+        counted = prefix in "xuy" and first == names(len(first), kind, prefix)
+        if counted and not any(re.fullmatch(rf"{prefix}\d+", name) for name in second):
+            return
+    own, other = (reprlib.repr(list(each)) for each in (given, wanted))
+    raise InputError(
+        f"{subject} the {kind} {own}, but {whose} has {other}. They must be the same, in the same "
+        f"order. If only the names differ, use plant.replace({kind}=...)."
+    )
+
+
+def limits(given: Any, size: int | tuple[str, ...], argument: str) -> tuple[np.ndarray, np.ndarray]:
+    """The lower and upper limit of each input; infinite where there is none.
+
+    Where `size` is the inputs' names, `given` may be `{name: (low, high)}`.
+    """
+    if isinstance(given, Mapping) and not isinstance(size, int):
+        checks.known(given, size, argument)
+        pairs = [limits(given.get(name), 1, f"{argument}[{name!r}]") for name in size]
+        low, high = np.hstack(pairs)
+        return low, high
+    by_name = "" if isinstance(size, int) else ", or {name: (low, high)}"
+    forms = f"Give (lows, highs) as two NumPy arrays{by_name}."
+    count = size if isinstance(size, int) else len(size)
     given = (-np.inf, np.inf) if given is None else given
-    if isinstance(given, tuple | list) and len(given) == 2:
-        given = [
-            open_end if end is None else end
-            for end, open_end in zip(given, (-np.inf, np.inf), strict=True)
-        ]
-    low, high = checks.interval(given, size, argument, finite=False)
+    if isinstance(given, Mapping) or (hasattr(given, "__len__") and len(given) != 2):
+        raise InputError(f"`{argument}` must be a pair (low, high), not {given!r}. {forms}")
+    two_arrays = isinstance(given, tuple | list) and all(hasattr(end, "shape") for end in given)
+    if isinstance(given, tuple | list):
+        given = [e if e is not None else sign * np.inf for e, sign in zip(given, (-1, 1))]  # noqa: B905
+    low, high = checks.interval(given, count, argument, finite=False)
     if np.any(low == high):
+        raise InputError(f"`{argument}` leaves an input no room: {low} to {high}. {forms}")
+    square = count == 2 and np.size(given[0]) == np.size(given[1]) == 2 and not two_arrays
+    if square and low[0] < low[1] and high[0] < high[1] and low[1] != high[0]:
         raise InputError(
-            f"`{argument}` leaves an input no room: low = {low}, high = {high}. "
-            "The form is (all lows, all highs)."
+            f"`{argument}` can be read in two ways: the first input may run from {low[0]:g} to "
+            f"{low[1]:g}, or to {high[0]:g}. {forms}"
         )
     return np.asarray(low), np.asarray(high)
 
@@ -95,6 +131,10 @@ class Constants:
                 value = value.copy()
                 value.flags.writeable = False
                 object.__setattr__(self, field.name, value)
+
+    def __reduce__(self) -> tuple[type, tuple[object, ...]]:
+        """Without the cached hash, which holds in one process alone."""
+        return type(self), tuple(getattr(self, field.name) for field in dataclasses.fields(self))
 
     @functools.cached_property
     def _hash(self) -> int:

@@ -103,9 +103,11 @@ class Task(eqx.Module):
             raise InputError("`references` needs an `output_cost(y, u, reference)`, not `cost`.")
         x, u, y = (np.zeros(len(names)) for names in (plant.states, plant.inputs, plant.outputs))
         self.plant, self.horizon = plant, checks.count(horizon, "horizon")
-        self.cost = None if cost is None else UserFunction(cost, "cost", (x, u), ())
+        self.cost = None if cost is None else UserFunction.of(cost, "cost", (x, u), ())
         self.output_cost = (
-            None if output_cost is None else UserFunction(output_cost, "output_cost", (y, u, y), ())
+            None
+            if output_cost is None
+            else UserFunction.of(output_cost, "output_cost", (y, u, y), ())
         )
         self.vary = _ranges(plant, vary or {})
         self.tolerance = None if tolerance is None else _tolerance(plant, tolerance)
@@ -182,7 +184,7 @@ def _start(start: Any, states: int) -> UserFunction:
     if not callable(start):
         state = checks.vector(start, states, "start")
         start = Uniform(state, state)
-    return UserFunction(start, "start", [np.zeros(2, np.uint32)], (states,))
+    return UserFunction.of(start, "start", [jax.random.key(0)], (states,))
 
 
 @brief_jit

@@ -3,6 +3,7 @@
 from typing import Any, NamedTuple
 
 import equinox as eqx
+import jax.numpy as jnp
 import numpy as np
 
 from .. import checks
@@ -10,9 +11,10 @@ from ..eager import Array, cast
 from ..errors import InputError
 from ..io.archive import stored
 from ..model import policy as policies
-from ..model.function import UserFunction
-from ..model.policy import FunctionPolicy, Goal, Scales, changed
+from ..model.faults import FaultTolerant, control_law
+from ..model.policy import Goal, Scales, changed
 from ..model.signals import clip
+from ..model.user_policy import FunctionPolicy, adopted, snapshot_of
 from .pid import Settings, Unscaled, as_signal, gain_matrix, times
 
 
@@ -41,16 +43,16 @@ class WithDerivative(Unscaled):
         self, policy: Any, gain: Any, *, dt: float, limits: Any = None, angles: Any = None
     ) -> None:
         self.dt, gain = checks.number(dt, "dt"), gain_matrix(gain, "gain")
-        if not policies.is_stateful(policy):
-            examples = [np.zeros(gain.shape[1])] if gain.ndim else None
-            policy = FunctionPolicy(UserFunction(policy, "policy", examples, gain.shape[:1]))
+        policy = adopted(policy)
+        if gain.ndim and isinstance(policy, FunctionPolicy):
+            snapshot_of(policy, gain.shape[1], gain.shape[0])  # Only to check it.
         policies.check_sample_time(policy, self.dt, "the derivative branch")
         if (goal := policies.goal_of(policy)) is not None:
             shape = (len(goal.u), len(goal.y))
             if gain.shape != shape and (gain.ndim or (shape[0] != shape[1] and np.any(gain))):
                 raise InputError(f"`gain` must have shape {shape}, but has shape {gain.shape}.")
             gain = gain if gain.ndim else gain * np.eye(*shape)
-        self.policy, self.gain = policies.adopted(policy), gain
+        self.policy, self.gain = policy, gain
         limits = getattr(policy, "limits", None) if limits is None else limits
         angles = getattr(policy, "angles", ()) if angles is None else angles
         self.settings = Settings.of(gain.shape, limits, angles)
@@ -58,6 +60,14 @@ class WithDerivative(Unscaled):
     @property
     def goal(self) -> Goal | None:
         return policies.goal_of(self.policy)
+
+    @property
+    def inputs(self) -> tuple[str, ...] | None:
+        return getattr(self.policy, "inputs", None)
+
+    @property
+    def outputs(self) -> tuple[str, ...] | None:
+        return getattr(self.policy, "outputs", None)
 
     @property
     def derivative_gain(self) -> Array:
@@ -69,17 +79,19 @@ class WithDerivative(Unscaled):
 
     def init(self, y: Any) -> DerivativeState:
         y, goal = as_signal(y), self.goal
-        u = 0 * times(cast(self.gain, y.dtype), y)
-        return DerivativeState(
-            self.policy.init(y), y, u if goal is None else u + cast(goal.u, y.dtype)
-        )
+        inner, u = self.policy.init(y), jnp.zeros(len(self.gain if self.gain.ndim else y), y.dtype)
+        if isinstance(self.policy, FaultTolerant):
+            u += self.policy.last_input(inner)
+        elif goal is not None:
+            u += cast(goal.u, y.dtype)
+        return DerivativeState(inner, y, u)
 
-    def step(
-        self, state: DerivativeState, y: Any, reference: Any = None, applied: Any = None
+    def control_law(
+        self, state: DerivativeState, y: Array, reference: Array | None, applied: Array | None
     ) -> tuple[DerivativeState, Array]:
         y = as_signal(y)
         applied = state.u if applied is None else applied
-        inner, u = self.policy.step(state.inner, y, reference, applied)
+        inner, u = control_law(self.policy)(state.inner, y, reference, applied)
         branch = times(cast(self.gain, y.dtype), self.settings.difference(y, state.y)) / self.dt
         u = clip(as_signal(u) - branch, *self.limits)
         return DerivativeState(inner, y, u), u

@@ -20,7 +20,7 @@ from ..model.policy import Policy, Scales, changed, filled
 from ..model.signals import unrolled
 from ..packed import packed_jit
 from .network import Trunk
-from .predictive import signal
+from .predictive import last_applied, signal
 
 _STEPS, _BATCH = 3000, 128
 
@@ -82,6 +82,14 @@ class DirectControl(Policy):
     @property
     def dt(self) -> float:
         return self.plant.dt
+
+    @property
+    def inputs(self) -> tuple[str, ...]:
+        return self.plant.inputs
+
+    @property
+    def outputs(self) -> tuple[str, ...]:
+        return self.plant.outputs
 
     @property
     def limits(self) -> tuple[np.ndarray, np.ndarray]:
@@ -148,7 +156,7 @@ def _init(policy: DirectControl, y: Array) -> DirectState:
 @packed_jit
 def _step(policy: DirectControl, state: DirectState, y: Array, applied: Any) -> tuple[Any, Array]:
     policy, state, applied = cast((policy, state, applied), y.dtype)
-    plant, last = policy.plant, state.u if applied is None else applied
+    plant, last = policy.plant, last_applied(state.u, applied)
     seen = policy.estimator.update(plant, state.seen, last, y)
     u = plant.limit(policy.habit(plant, seen.mean, last))
     return DirectState(seen, u), u

@@ -115,6 +115,9 @@ class Frame(Constants):
     def wanted_input(self, deviation: Array) -> Array:
         return _like(self.goal.u, deviation) + deviation * _like(self.u_scale, deviation)
 
+    def resting_input(self, dtype: np.dtype) -> Array:
+        return jnp.asarray(np.clip(self.goal.u, self.low, self.high).astype(dtype))
+
     def limit(self, u: Array) -> Array:
         return clip(u, self.low, self.high)
 
@@ -142,6 +145,14 @@ class Framed(Policy):
     @property
     def goal(self) -> Goal:
         return self.frame.goal
+
+    @property
+    def inputs(self) -> tuple[str, ...]:
+        return self.frame.inputs
+
+    @property
+    def outputs(self) -> tuple[str, ...]:
+        return self.frame.outputs
 
     @property
     def limits(self) -> tuple[np.ndarray, np.ndarray]:

@@ -15,6 +15,7 @@ from ..eager import Array, cast, default_float, is_concrete, jit, precise
 from ..errors import InputError
 from ..io.archive import stored
 from ..linear.dense import module, product, solve
+from ..model.faults import FaultTolerant
 from ..model.function import UserFunction
 from ..model.policy import Goal, changed
 from ..model.signals import WIDE, excess
@@ -35,12 +36,12 @@ class LatentState(NamedTuple):
     z: Array
     memory: Any
     integral: Array
-    last_input: Array
+    u: Array
     shift: Array
 
 
 @stored
-class LatentLQR(Framed):
+class LatentLQR(Framed, FaultTolerant):
     """`u = u_goal - K z`, limited, with `z` from an encoder and `K` the LQR gain of (A, B, Q, R).
 
     A new one is the LQR of the plant's linearisation at the goal, behind a state estimate.
@@ -106,6 +107,10 @@ class LatentLQR(Framed):
         return self.frame.goal if self.lens is None else self.lens.camera.goal
 
     @property
+    def outputs(self) -> tuple[str, ...]:
+        return self.frame.outputs if self.lens is None else self.lens.camera.outputs
+
+    @property
     def angles(self) -> np.ndarray:
         return self.frame.angles if self.lens is None else np.zeros(len(self.goal.y), bool)
 
@@ -151,16 +156,18 @@ class LatentLQR(Framed):
             encoder.guess(self.frame.see(y, None).error),
             encoder.init(self.frame, y),
             jnp.zeros(self.integral.size, y.dtype),
-            jnp.zeros(len(self.frame.u_scale), y.dtype),
+            self.frame.resting_input(y.dtype),
             jnp.zeros_like(y),
         )
 
-    def step(
-        self, state: LatentState, y: Any, reference: Any = None, applied: Any = None
+    def control_law(
+        self, state: LatentState, y: Array, reference: Array | None, applied: Array | None
     ) -> tuple[LatentState, Array]:
-        y, applied = self.sensed(y), None if applied is None else jnp.asarray(applied)
         reference = None if reference is None else self.sensed(reference, "reference")
-        return _step(self, self.model.solved(), state, y, reference, applied)
+        return _step(self, self.model.solved(), state, self.sensed(y), reference, applied)
+
+    def last_input(self, state: LatentState) -> Array:
+        return state.u
 
     def replace(self, *, dt: float) -> "LatentLQR":
         """The same law at another sample time, if the encoder has no memory of past samples."""
@@ -212,10 +219,8 @@ def _step(
     frame = policy.frame
     encoder, model, state = cast((policy.encoder, model, state), y.dtype)
     seen = frame.see(y, reference)
-    last = state.last_input
-    if applied is not None:
-        last = frame.deviation(applied.astype(y.dtype).reshape(last.shape))
-    last = last - seen.holding
+    last = state.u if applied is None else applied.astype(y.dtype).reshape(state.u.shape)
+    last = frame.deviation(last) - seen.holding
     # z is measured from the reference, so it moves when that does.
     before = state.z + encoder.guess(state.shift - seen.shift)
     now = encoders.Evidence(y, seen, state.integral, last, model.A @ before + model.B @ last)
@@ -229,7 +234,7 @@ def _step(
     integral = policy.integral.update(
         state.integral, seen.error, excess(wanted, frame.low, frame.high)
     )
-    return LatentState(jnp.asarray(z), memory, integral, frame.deviation(u), seen.shift), u
+    return LatentState(jnp.asarray(z), memory, integral, u, seen.shift), u
 
 
 @jit
@@ -279,7 +284,7 @@ def _from_function(
 ) -> tuple[encoders.FunctionEncoder, np.ndarray]:
     """The encoder for a user's function, and its linearisation as a map of the design's state."""
     shape = None if latent is None else (checks.count(latent, "latent"),)
-    own = UserFunction(function, "encoder", [frame.goal.y], shape)
+    own = UserFunction.of(function, "encoder", [frame.goal.y], shape)
     with jax.enable_x64(True):
         slope = np.asarray(jax.jacfwd(lambda y: own(y, dtype=float))(frame.goal.y))
     of_state, count = slope * frame.y_scale @ design.model.C, len(design.integrated)

@@ -12,13 +12,14 @@ from ..errors import InputError
 from ..io.archive import stored
 from ..linear.dense import product
 from ..linear.factors import times
+from ..model.faults import all_finite, chosen
 from ..model.function import UserFunction
 from ..model.policy import Goal, Iterative, Scales, changed, filled
 from ..packed import packed_jit
 from ..planning.problem import Problem, Rest
 from ..planning.receding import Planner
 from .latent_lqr import LatentLQR
-from .predictive import PlanningState, signal
+from .predictive import PlanningState, last_applied, signal
 
 
 @stored
@@ -55,7 +56,7 @@ class LatentMPC(Iterative):
             raise InputError("`latent_lqr` was retimed, so its model is for another `dt`.")
         z, u = (np.zeros(size) for size in latent_lqr.model.B.shape)
         self.lqr = latent_lqr
-        self.cost = None if cost is None else UserFunction(cost, "cost", (z, u), ())
+        self.cost = None if cost is None else UserFunction.of(cost, "cost", (z, u), ())
         self.planner = Planner.of(
             horizon, iterations, tolerance, rate_limits, len(u), latent_lqr.dt
         )
@@ -67,6 +68,14 @@ class LatentMPC(Iterative):
     @property
     def goal(self) -> Goal:
         return self.lqr.goal
+
+    @property
+    def inputs(self) -> tuple[str, ...]:
+        return self.lqr.inputs
+
+    @property
+    def outputs(self) -> tuple[str, ...]:
+        return self.lqr.outputs
 
     @property
     def limits(self) -> tuple[np.ndarray, np.ndarray]:
@@ -115,7 +124,7 @@ def _step(
     policy, solution, state, applied = cast((policy, solution, state, applied), y.dtype)
     lqr, model, frame = policy.lqr, policy.lqr.model, policy.lqr.frame
     (Q, R), scale = model.weights(), frame.u_scale.astype(y.dtype)
-    last = state.u if applied is None else jnp.where(jnp.isfinite(applied), applied, state.u)
+    last = last_applied(state.u, applied)
     solved = changed(lqr, model=changed(model, gain=solution.K))
     seen, _ = solved.step(state.seen, y, reference, last)
     wanted = None if reference is None else lqr.sensed(reference, "reference")
@@ -141,4 +150,6 @@ def _step(
         jnp.zeros_like(problem.x0), holding, -solution.K * scale[:, None], jnp.zeros(len(Q), bool)
     )
     outcome, u = policy.planner.replan(problem, state.outcome, rest, last)
-    return PlanningState(seen, outcome, frame.limit(u)), frame.limit(u)
+    after = PlanningState(seen, outcome, frame.limit(u))
+    after = chosen(all_finite((y, reference)), after, state)
+    return after, after.u

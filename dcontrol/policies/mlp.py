@@ -12,6 +12,7 @@ from .. import checks
 from ..eager import Array, brief_jit, cast, default_float, jit
 from ..errors import InputError
 from ..io.archive import stored
+from ..model.faults import FaultTolerant
 from ..model.policy import changed
 from ..model.task import Task
 from .frame import Frame, Framed
@@ -20,7 +21,7 @@ from .network import Trunk
 
 
 @stored
-class MLP(Framed):
+class MLP(Framed, FaultTolerant):
     """`u = u_goal + net(y) - net(y_goal)`, limited: a tanh network with no memory.
 
     A new one has the slope of the local LQR at the goal.
@@ -43,14 +44,18 @@ class MLP(Framed):
         gain = design.K @ np.linalg.pinv(design.model.C, 1e-6)
         self.top = jnp.asarray(-gain @ np.linalg.pinv(slope, 1e-6), default_float())
 
-    def init(self, y: Any) -> tuple[()]:
-        return ()
+    def init(self, y: Any) -> Array:
+        """The state is the last input, which only a fault makes use of."""
+        return self.frame.resting_input(self.frame.measurement(y).dtype)
 
-    def step(
-        self, state: Any, y: Any, reference: Any = None, applied: Any = None
-    ) -> tuple[Any, Array]:
-        reference = None if reference is None else jnp.asarray(reference)
-        return state, _act(self, self.frame.measurement(y), reference)
+    def control_law(
+        self, state: Array, y: Array, reference: Array | None, applied: Array | None
+    ) -> tuple[Array, Array]:
+        u = _act(self, self.frame.measurement(y), reference)
+        return u, u
+
+    def last_input(self, state: Array) -> Array:
+        return state
 
     def replace(self, *, dt: float) -> "MLP":
         """The same law, for another sample time."""

@@ -103,7 +103,7 @@ class MPC(Predictive):
         self.planner = Planner.of(horizon, iterations, tolerance, rate_limits, m, plant.dt)
         self.soft_limits = SoftLimits.of(plant, {} if limits is None else limits)
         self.cost, self.output_cost = task.cost, task.output_cost
-        self.terminal = None if terminal is None else UserFunction(terminal, "terminal", [x], ())
+        self.terminal = None if terminal is None else UserFunction.of(terminal, "terminal", [x], ())
         offset_free = task.cost is None if offset_free is None else bool(offset_free)
         for name, value in common_fields(task, horizon, offset_free).items():
             setattr(self, name, value)

@@ -12,7 +12,8 @@ from ..eager import Array, cast, is_concrete
 from ..errors import InputError
 from ..io.archive import stored
 from ..model import signals
-from ..model.policy import Policy, Scales, changed
+from ..model.faults import FaultTolerant
+from ..model.policy import Scales, changed
 from .integral import winds_up
 
 
@@ -53,7 +54,7 @@ class Settings(signals.Constants):
         return signals.wrap(y - other.astype(y.dtype), angles)
 
 
-class Unscaled(Policy):
+class Unscaled(FaultTolerant):
     """A policy whose gains act on the plant's own units."""
 
     settings: eqx.AbstractVar[Settings]
@@ -65,6 +66,9 @@ class Unscaled(Policy):
     @property
     def angles(self) -> np.ndarray:
         return self.settings.angles
+
+    def last_input(self, state: Any) -> Array:
+        return signals.clip(state.u, *self.limits)
 
 
 def gain_matrix(value: Any, name: str) -> Any:
@@ -149,8 +153,8 @@ class PID(Unscaled):
         zero = jnp.zeros(len(self.kp) if self.kp.ndim else len(y), y.dtype)
         return PIDState(zero, y, jnp.zeros_like(y), zero + self.settings.bias.astype(y.dtype))
 
-    def step(
-        self, state: PIDState, y: Any, reference: Any = None, applied: Any = None
+    def control_law(
+        self, state: PIDState, y: Array, reference: Array | None, applied: Array | None
     ) -> tuple[PIDState, Array]:
         y, settings = as_signal(y), self.settings
         kp, ki, kd = cast((self.kp, self.ki, self.kd), y.dtype)

@@ -79,6 +79,14 @@ class Predictive(Iterative):
         return self.planner.horizon
 
     @property
+    def inputs(self) -> tuple[str, ...]:
+        return self.plant.inputs
+
+    @property
+    def outputs(self) -> tuple[str, ...]:
+        return self.plant.outputs
+
+    @property
     def limits(self) -> tuple[np.ndarray, np.ndarray]:
         return self.plant.input_limits
 
@@ -170,6 +178,11 @@ def signal(value: Any, names: tuple[str, ...] | None, argument: str) -> Any:
     return value.reshape(-1)
 
 
+def last_applied(own: Array, applied: Array | None) -> Array:
+    """The input of the last sample: the policy's own, where it is not told another."""
+    return own if applied is None else jnp.where(jnp.isfinite(applied), applied, own)
+
+
 @brief_jit
 def _init(policy: Predictive, y: Array) -> PlanningState:
     policy = cast(policy, y.dtype)
@@ -189,7 +202,7 @@ def _step(
 ) -> tuple[PlanningState, Array]:
     policy, state, reference, applied = cast((policy, state, reference, applied), y.dtype)
     plant, regulator = policy.plant, policy.regulator
-    last = state.u if applied is None else jnp.where(jnp.isfinite(applied), applied, state.u)
+    last = last_applied(state.u, applied)
     estimate = policy.estimator.update(plant, state.seen, plant.limit(last), y)
     model = policy.estimator.model(plant, estimate.mean)
     aim = _aim(model, regulator, reference)

@@ -25,10 +25,11 @@ from ..model import sampled
 from ..model.curvature import curvature, slope
 from ..model.linearize import linearize
 from ..model.plant import Plant
-from ..model.policy import as_policy, changed
+from ..model.policy import changed
 from ..model.signals import wrap
 from ..model.sizes import reached
 from ..model.task import Task
+from ..model.user_policy import as_policy
 from ..simulation.calibrate import TOLERANCE, calibrated
 
 _EXAMPLES = 32

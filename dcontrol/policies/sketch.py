@@ -188,8 +188,8 @@ def _restated(
     )
     point, dynamics = (x, u, plant.params), plant.dynamics
     if scenery.any():
-        dynamics = UserFunction(_AtRest(plant, x, tuple(scenery.tolist())), "f", point, x.shape)
-    output = UserFunction(_Readings(tuple(map(tuple, rows.tolist()))), "output", point)
+        dynamics = UserFunction.of(_AtRest(plant, x, tuple(scenery.tolist())), "f", point, x.shape)
+    output = UserFunction.of(_Readings(tuple(map(tuple, rows.tolist()))), "output", point)
     tracked = task.tracked
     if tracked is not None:
         of_x, of_u, of_y = np.split(np.asarray(tracked), [len(x), len(x) + len(u)], 1)
@@ -197,7 +197,7 @@ def _restated(
     return changed(
         task,
         plant=dataclasses.replace(plant, dynamics=dynamics, output=output, signals=signals),
-        cost=task.cost or UserFunction(_PictureCost(task), "output_cost", (x, u), ()),
+        cost=task.cost or UserFunction.of(_PictureCost(task), "output_cost", (x, u), ()),
         output_cost=None,
         goal=Equilibrium(x, u, rows @ x, task.goal.ok, signals),
         tracked=tracked,

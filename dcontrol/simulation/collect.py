@@ -13,7 +13,8 @@ from ..eager import Array, Flat, default_float
 from ..errors import InputError
 from ..io.gym import gymnasium
 from ..model.log import Log
-from ..model.policy import check_sample_time, is_built_in, is_stateful, prepared, sample_time
+from ..model.policy import check_names, check_sample_time, prepared, sample_time
+from ..model.user_policy import has_user_code, is_stateful
 
 
 def collect(
@@ -49,6 +50,9 @@ def collect(
         low, high = action_limits(env)
         dt = checks.number(_own(env, "dt") or sample_time(policy) or 1 if dt is None else dt, "dt")
         check_sample_time(policy, dt, "the environment")
+        own = [_own(env, kind) for kind in ("inputs", "outputs")]
+        if all(isinstance(names, tuple) for names in own):
+            check_names(policy, own[0], own[1], "the environment")
         explore, law = _exploration(low, high, noise, policy is None, rng), _Law(policy, len(low))
         logs: list[Log] = []
         while steps:
@@ -141,7 +145,7 @@ class _Law:
             )
         self.policy: Any = policy
         self.inputs, self.state = inputs, None
-        ours = is_stateful(policy) and is_built_in(policy)
+        ours = is_stateful(policy) and not has_user_code(policy)
         self.fixed = jax.device_put(Flat(prepared(policy))) if ours else None
 
     def __call__(self, y: np.ndarray, applied: np.ndarray | None) -> np.ndarray:

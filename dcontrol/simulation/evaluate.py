@@ -12,9 +12,9 @@ from jaxtyping import Float
 from .. import checks
 from ..eager import Array, default_float, jit, precise
 from ..model import episodes as drawing
-from ..model.policy import as_policy
 from ..model.signals import WIDE, wrap
 from ..model.task import Task
+from ..model.user_policy import as_policy
 from .program import compile, stage_cost
 from .rollout import noise
 from .simulate import Trajectory, check_size, traced

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 
 from ..eager import Array
 from ..model import sampled
+from ..model.faults import control_law
 from ..model.plant import Plant
 
 Tap = Callable[[Array], Array]
@@ -58,7 +59,7 @@ def step(
     """Measure, let the policy act, clip its input to the plant's limits, and hold it for `dt`."""
     output = sampled.measure(plant, loop.plant)
     measured = taps.sensor(output)
-    state, command = policy.step(loop.policy, measured, reference, applied)
+    state, command = control_law(policy)(loop.policy, measured, reference, applied)
     state = jax.tree.map(lambda new, old: jnp.asarray(new, old.dtype), state, loop.policy)
     command = jnp.asarray(command, output.dtype).reshape(len(plant.inputs))
     u = plant.limit(taps.command(command))

@@ -8,14 +8,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Float
+from jaxtyping import Float, PyTree
 
 from .. import checks
 from ..eager import Array, Flat, default_float, is_eager, jit
 from ..errors import InputError
-from ..model.function import has_arrays
-from ..model.policy import as_policy, is_built_in
 from ..model.task import Episode, Task
+from ..model.user_policy import as_policy, has_user_code
 from . import cores, devices, loop
 from .calibrate import calibrated
 from .rollout import Drive, Moment, noise, rollout
@@ -57,10 +56,11 @@ class Program(eqx.Module):
             x0 = checks.real(x0, "x0").astype(np.float32 if single else default_float())
         if x0.ndim not in (1, 2) or x0.shape[-1] != n or not x0.size:
             raise InputError(f"`x0` must have shape (batch, {n}), but has shape {x0.shape}.")
-        # A gradient is taken of the policy as given. Only one that has no arrays can change unseen.
-        if is_built_in(policy) or not has_arrays(policy):
-            checked = as_policy(policy, self.task.plant)
-            policy = policy if gradient and has_arrays(policy) else checked
+        given, dtype = policy, jnp.result_type(x0, 1.0)
+        if gradient or has_user_code(policy):  # A gradient is taken of the arrays as given.
+            policy = as_policy(policy, self.task.plant, only=dtype)
+        else:
+            policy = as_policy(policy, self.task.plant)
         count, tiles, groups = x0.size // n, 1, 1
         if jax.default_backend() == "cpu" and not devices.are_several():
             size = 50 * n + sum(getattr(leaf, "size", 0) for leaf in jax.tree.leaves(policy))
@@ -73,7 +73,14 @@ class Program(eqx.Module):
             tiles = groups * -(-count // (groups * _TILE))
         job = Flat((self.task, policy, x0, checks.seed(seed), gradient, groups, tiles))
         parts = cores.each(lambda group: _share(job, np.int32(group)), range(groups))
-        return (parts[0] if groups == 1 else _sum(parts)).tree()
+        result = (parts[0] if groups == 1 else _sum(parts)).tree()
+        return (result[0], _like(given, result[1])) if gradient and policy is not given else result
+
+
+def _like(policy: PyTree, gradient: PyTree) -> PyTree:
+    """The gradient of a snapshot, in the structure of the policy that it was taken of."""
+    slopes = iter(jax.tree.leaves(gradient))
+    return jax.tree.map(lambda leaf: next(slopes) if eqx.is_inexact_array(leaf) else None, policy)
 
 
 @jax.jit
@@ -102,7 +109,6 @@ def _share(job: Flat, group: Array) -> Flat:
         episodes: Episode = jax.vmap(lambda key: task.draw(key, dtype))(keys[:, 0])
         drive = jax.vmap(lambda key: noise(plant, key, 1, task.horizon, dtype))(keys[:, 1])
         episodes = episodes._replace(x0=x0[jnp.minimum(rows, count - 1)])
-        policy = policy if is_built_in(policy) else as_policy(policy, plant)
         drive = jax.tree.map(lambda a: a[:, 0], drive)
         totals = devices.sharded(_totals, (task, policy), episodes, drive)
         return jnp.where(rows < count, totals, 0).sum() / count

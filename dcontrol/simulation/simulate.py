@@ -14,9 +14,10 @@ from .. import checks
 from ..eager import Array, default_float, is_eager, jit, precise
 from ..errors import InputError
 from ..model.plant import Plant
-from ..model.policy import FunctionPolicy, Policy, as_policy, goal_of, is_stateful
+from ..model.policy import Policy, goal_of
 from ..model.signals import Signals
 from ..model.task import Episode
+from ..model.user_policy import FunctionPolicy, as_policy, is_stateful
 from .rollout import Drive, Moment, finite_and_bounded, noise, rollout
 
 
