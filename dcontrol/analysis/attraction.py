@@ -1,5 +1,6 @@
 """Estimate from which starts a loop returns to its equilibrium, by simulating many."""
 
+import functools
 import os
 from dataclasses import dataclass
 from typing import Any
@@ -15,8 +16,10 @@ from ..model.plant import Plant
 from ..model.signals import wrap
 from ..model.task import Episode, Task, uniform
 from ..model.user_policy import as_policy
+from ..progress import Show, progress_bar
 from ..simulation.calibrate import TOLERANCE, calibrated
 from ..simulation.rollout import Drive, finite_and_bounded, rollout
+from .counterexamples import Fails, nearest_failure
 from .linear_loop import LinearLoop
 from .margins import margins
 
@@ -72,8 +75,10 @@ class Region:
 
 
 @jit
-def _returns(plant: Plant, policy: Any, starts: Array, rest: Any, P: Array, steps: int) -> Array:
-    """Which starts end far nearer the equilibrium than they have been."""
+def _returns(
+    plant: Plant, policy: Any, starts: Array, rest: Any, P: Array, ripple: Array, steps: int
+) -> Array:
+    """Which starts end far nearer the equilibrium than they have been, or within its ripple."""
 
     def distance(now: Any) -> Array:
         away = wrap(now.before.plant.x - rest.x, plant.signals.state_angles)
@@ -90,6 +95,7 @@ def _returns(plant: Plant, policy: Any, starts: Array, rest: Any, P: Array, step
         bound=finite_and_bounded(starts),
     )
     away = wrap(result.last.plant.x - rest.x[None], plant.signals.state_angles[None])
+    away = jnp.sign(away) * jnp.maximum(jnp.abs(away) - ripple[None], 0)
     return result.ok & (jnp.einsum("bi,ij,bj->b", away, P, away) <= 1e-6 * result.total / steps)
 
 
@@ -109,13 +115,56 @@ def _shape(loop: LinearLoop, n: int, unit: np.ndarray) -> np.ndarray:
     return (P + P.T) / 2 / np.mean(np.diag(P) * moved)
 
 
+def _largest_ball(
+    fails: Fails, axes: np.ndarray, radius: float, count: int, rng: np.random.Generator, show: Show
+) -> tuple[float, np.ndarray, np.ndarray]:
+    """The radius within which no start fails; and the last starts, with which of them did."""
+    n, clean, kept = len(axes), 0, []
+
+    def random(radii: np.ndarray) -> np.ndarray:
+        directions = rng.normal(size=(count, n))
+        return directions * (radii / np.linalg.norm(directions, axis=1))[:, None]
+
+    # Along each state, and to where the ellipsoid reaches farthest in each.
+    special = np.vstack([np.linalg.inv(axes), axes.T])
+    special /= np.linalg.norm(special, axis=1, keepdims=True)
+    rays = np.vstack([special, -special])[None] * np.geomspace(1e-6, 1, 16)[:, None, None]
+    points = np.vstack([random(radius * 10 ** rng.uniform(-8, 0, count)), *radius * rays])
+    for stretch in range(_STRETCHES):
+        text = f"Region of attraction, batch {stretch + 1}"
+        show(text, 0)
+        failed, before = fails(points), radius
+        radii = np.linalg.norm(points, axis=1)
+        if failed.any() and (stretch < 2 or radii[failed].min() <= radius):
+            worst = nearest_failure(fails, points[failed], rng, functools.partial(show, text))
+            radius = min(radius, 0.95 * float(np.linalg.norm(worst)))
+            points, failed = np.vstack([points, worst]), np.append(failed, True)
+        near = np.linalg.norm(points, axis=1) < 4 * radius
+        kept.append((points[near], failed[near]))
+        show(f"{text}: {failed.sum()} of {len(failed)} starts failed", 1)
+        clean = clean + 1 if radius == before else 0
+        if clean == 2:
+            break
+        inside = rng.random(count) ** (1 / (2 * n))
+        points = random(radius * np.where(np.arange(count) % 2, inside, rng.uniform(1, 3, count)))
+    points, failed = map(np.concatenate, zip(*kept[-2:], strict=True))
+    return radius, points, failed
+
+
 def region_of_attraction(
-    plant: Plant | Task, policy: Any, *, at: Any = None, samples: int = 2000, seed: int = 0
+    plant: Plant | Task,
+    policy: Any,
+    *,
+    at: Any = None,
+    samples: int = 2000,
+    seed: int = 0,
+    progress: bool = True,
 ) -> Region:
     """An ellipsoid of starts from which the noise-free loop returned to its equilibrium.
 
-    Its shape is a Lyapunov function of the linearised loop. It is shrunk until two fresh batches
-    of `samples` starts in a row have no failure inside it. For a task, the nominal plant is used.
+    Its shape is a Lyapunov function of the linearised loop. It is shrunk to the nearest failure
+    that a search finds, until two fresh batches of `samples` starts in a row have none inside it.
+    For a task, the nominal plant is used. `progress` is shown on standard error.
     """
     if isinstance(plant, Task):
         plant, at = plant.plant, plant.goal if at is None else at
@@ -138,31 +187,32 @@ def region_of_attraction(
     start = uniform(centre - near, centre + near)
     probe = Task(plant, horizon=200, cost=lambda x, u: 0.0, start=start, goal=centre)
     policy, rng = as_policy(policy, plant), np.random.default_rng(seed)
+    ripple = np.zeros(n) if found.ripple is None else 1.5 * found.ripple
     stepped = calibrated(probe, policy, TOLERANCE / 30)
 
-    def tried(radii: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        directions = rng.normal(size=(count, n))
-        starts = (
-            centre + (directions * (radii / np.linalg.norm(directions, axis=1))[:, None]) @ axes
-        )
+    def outcomes(starts: np.ndarray, steps: int) -> np.ndarray:
+        """Rows of (returned, lost)."""
+        batches = np.resize(starts, (-(-len(starts) // _BATCH), _BATCH, n))
         with jax.enable_x64(True):
-            return starts, np.asarray(_returns(stepped, policy, starts, rest, P, steps))
+            found = cores.each(
+                lambda batch: _outcomes(stepped, policy, batch, rest, P, ripple, steps),
+                batches,
+                in_turn=not side_by_side,
+            )
+        return np.concatenate(found)[: len(starts)]
+
+    def fails(points: np.ndarray) -> np.ndarray:
+        starts = (centre + points @ axes).reshape(-1, n)
+        returned, lost = outcomes(starts, steps // 3).T
+        if (undecided := ~(returned | lost)).any():
+            returned[undecided] = outcomes(starts[undecided], steps)[:, 0]
+        return ~returned.reshape(points.shape[:-1])
 
     # Past half a turn the ellipsoid would overlap itself.
-    radius = farthest = np.min(np.pi / np.linalg.norm(axes, axis=0)[angles], initial=1e4)
-    radii, clean = radius * 10 ** rng.uniform(-8, 0, count), 0
-    kept = []
-    for _ in range(_STRETCHES):
-        starts, converged = tried(radii)
-        failed = radii[~converged].min(initial=np.inf)
-        clean = clean + 1 if failed > radius else 0
-        radius = min(radius, 0.95 * failed) if failed <= radius else radius
-        kept.append((starts[radii < 4 * radius], converged[radii < 4 * radius]))
-        if clean == 2 and len(kept) > 1:
-            break
-        inside = rng.random(count) ** (1 / (2 * n))
-        radii = radius * np.where(np.arange(count) % 2, inside, rng.uniform(1, 3, count))
-    points, converged = map(np.concatenate, zip(*kept[-2:], strict=True))
+    farthest = np.min(np.pi / np.linalg.norm(axes, axis=0)[angles], initial=1e4)
+    with progress_bar(progress) as show:
+        radius, points, failed = _largest_ball(fails, axes, farthest, count, rng, show)
+    points, converged = centre + points @ axes, ~failed
     return Region(
         centre,
         P / radius**2,

@@ -12,13 +12,18 @@ from ..eager import jit
 from ..linear.frequency import Matrices
 from ..model.linearize import LocalJacobians, local_jacobians
 from ..model.plant import Plant
+from ..model.policy import Policy
 from ..model.signals import WIDE, wrap
 from ..model.trim import Equilibrium
+from .branch import crosses_fold
 from .doubts import doubts
+from .hidden_modes import hidden_mode
 from .linear_loop import LinearLoop
 from .linearized import Linearized, Point, linearized
-from .rest import Rest, System, acting_basis
+from .rest import Rest, System, acting_basis, find_rest, run, warmed_up
 from .result import Case
+from .ripple import ripple
+from .straightened import FlatSpots
 
 _linearized = jit(linearized)
 
@@ -31,7 +36,7 @@ def linear_loop(plant: Plant, local: Linearized, basis: np.ndarray) -> LinearLoo
 
 
 def _loop_at(system: System, rest: Rest, local: Linearized) -> LinearLoop:
-    basis = acting_basis(system, local)
+    basis = rest.basis if local is rest.local else acting_basis(system, local)
     loop = linear_loop(system.plant, local, basis)
     if len(system.plant.outputs) <= WIDE:
         return loop
@@ -60,40 +65,121 @@ def fast_modes(policy: Any, slopes: LocalJacobians) -> Any:
     return gain @ through if gain.ndim else gain * through
 
 
-def fast_mode_radius(system: System, rest: Rest) -> float:
-    if derivative_gain(system.policy) is None:
+def fast_mode_radius(plant: Plant, policy: Policy, rest: Rest) -> float:
+    if derivative_gain(policy) is None:
         return 0.0
-    x = rest.point.vector[: len(system.plant.states)]
-    fast = fast_modes(system.policy, local_jacobians(system.plant, x, rest.local.sample.u))
+    x = rest.point.vector[: len(plant.states)]
+    fast = fast_modes(policy, local_jacobians(plant, x, rest.local.sample.u))
     return float(np.abs(np.linalg.eigvals(np.nan_to_num(fast))).max())
 
 
-def _saturated(system: System, rest: Rest) -> tuple[str, ...]:
-    u, plant = rest.local.sample.u, system.plant
-    limits = [*plant.input_limits, *(getattr(system.policy, "limits", None) or ())]
-    on = np.array([np.abs(u - limit) <= 1e-9 * np.abs(u) + 1e-14 for limit in limits]).any(0)
-    return tuple(name for name, stuck in zip(plant.inputs, np.ravel(on), strict=True) if stuck)
+def _rest_and_spots(system: System, guess: Point) -> tuple[Rest, FlatSpots] | None:
+    """The equilibrium of the loop with its flat spots straightened, and those spots.
+
+    With a quantiser the loop itself may have none. Each depends on the other, so they take turns.
+    """
+    point, rest, was_straight = guess, None, False
+    for turn in range(6):
+        spots = FlatSpots.of(system, point, system.at(point))
+        if rest is not None and not spots and not was_straight:
+            return rest, spots
+        was_straight = bool(spots)
+        rest = find_rest(spots.straightened(0) if spots else system, point)
+        if rest is None and turn == 0:  # A limit can hide a quantiser at the guess.
+            point = run(system, point, 400)
+            if np.isfinite(point.vector).all() and FlatSpots.of(system, point, system.at(point)):
+                continue
+        if rest is None:
+            return None
+        if np.all(np.abs(system.moved(point, rest.point)) <= 1e-9 * rest.unit) or turn == 5:
+            return rest, spots
+        point = rest.point
+    return None
 
 
-def case_at(system: System, rest: Rest | None, goal: np.ndarray, params: Any = None) -> Case:
-    """The case for an equilibrium that was sought near the state `goal`."""
-    plant = system.plant
-    if rest is None:
+def _listed(names: tuple[str, ...], values: np.ndarray, form: str) -> str:
+    return ", ".join(form.format(names[i], values[i]) for i in np.flatnonzero(values)[:6])
+
+
+def judged(
+    system: System,
+    x: np.ndarray,
+    u: np.ndarray,
+    *,
+    goal: np.ndarray | None = None,
+    params: dict[str, Any] | None = None,
+) -> Case:
+    """The case of a loop that should rest near (x, u). Its offset is from `goal`, by default x."""
+    plant, goal = system.plant, x if goal is None else goal
+    found = _rest_and_spots(system, warmed_up(system, x, u))
+    if found is None:
         return Case((), params=params, objection="it has no equilibrium near the goal")
-    x, sample = rest.point.vector[: len(goal)], rest.local.sample
-    offset = wrap(x - goal, plant.signals.state_angles)
-    saturated = _saturated(system, rest)
-    sides, notes, objection = doubts(system, rest, bool(saturated))
+    rest, spots = found
+    ideal, sample = spots.straightened(0) if spots else system, rest.local.sample
+    equilibrium = Equilibrium(
+        rest.point.vector[: len(x)], sample.u, sample.output, np.True_, plant.signals
+    )
+    offset = wrap(equilibrium.x - goal, plant.signals.state_angles)
+    saturated = tuple(np.array(plant.inputs)[system.on_limit(sample.u)].tolist())
+    sides, notes, objection = doubts(ideal, rest, bool(saturated))
+    objection = spots.objection or objection
     if saturated:
         notes += (f"the equilibrium sits on a limit: {', '.join(saturated)} is saturated",)
     far = np.abs(offset) > 1e-6 * (np.abs(goal) + np.abs(offset).max() + 1e-3)
     if far.any():
-        parts = [f"{plant.states[i]} {offset[i]:+.3g}" for i in np.flatnonzero(far)[:6]]
-        notes += (f"the equilibrium has an offset from the goal: {', '.join(parts)}",)
+        parts = _listed(plant.states, offset * far, "{} {:+.3g}")
+        notes += (f"the equilibrium has an offset from the goal: {parts}",)
+    hidden = None if objection or saturated else hidden_mode(*ideal.undelayed(rest))
+    if not objection and crosses_fold(*ideal.undelayed(rest), x):
+        objection = (
+            f"it leaves the goal for another equilibrium, at x = {equilibrium.x}. If that one is "
+            "meant, give it as `at`, or as the task's goal"
+        )
     finite = [local for local in (*sides, rest.local) if np.isfinite(local.jacobian).all()]
-    loops = tuple(_loop_at(system, rest, local) for local in finite)
-    radius = fast_mode_radius(system, rest)
+    loops = tuple(_loop_at(ideal, rest, local) for local in finite)
+    radius = fast_mode_radius(ideal.plant, system.policy, rest)
     if radius >= 1:
         notes += ("the fast-mode radius is 1 or more: faster sampling makes this loop unstable",)
-    equilibrium = Equilibrium(x, sample.u, sample.output, np.True_, plant.signals)
-    return Case(loops, equilibrium, offset, radius, params, saturated, notes, objection)
+    case = Case(loops, equilibrium, offset, radius, params, saturated, notes, objection)
+    if hidden is not None:
+        case = replace(case, objection=objection or hidden.objection, hidden_radius=hidden.radius)
+    return _with_flat_spots(case, spots, rest) if spots and loops else case
+
+
+def _with_flat_spots(case: Case, spots: FlatSpots, rest: Rest) -> Case:
+    """The case with the loops on the other sides of its flat spots, and with its ripple."""
+    system, plant = spots.system, spots.system.plant
+
+    def loop_of(other: System) -> LinearLoop:
+        there = Rest.at(other, rest.point)
+        return _loop_at(other, there, there.local)
+
+    kinds = ["a quantiser"] * spots.has_quantiser + [
+        "a dead zone or backlash"
+    ] * spots.has_dead_zone
+    note = f"the loop has {' and '.join(kinds)}, and is judged as it acts outside such flat spots"
+    below = () if spots.is_symmetric else (loop_of(spots.straightened(1)),)
+    # If the loop does not come to rest inside a dead zone, that only adds ripple.
+    inside = (loop_of(spots.straightened(None)),) if spots.has_dead_zone else ()
+    loops = (*case.loops, *below, *(loop for loop in inside if loop.stable))
+    case = replace(case, loops=loops)
+    if not case.stable:
+        return replace(case, notes=(*case.notes, note))
+    of_state, of_input = ripple(rest, spots.errors(len(rest.basis)), len(plant.inputs))
+    of_state = of_state[: len(plant.states)]
+    sizes = _listed(
+        plant.states + plant.inputs, np.r_[of_state, of_input], "{} \N{PLUS-MINUS SIGN}{:.2g}"
+    )
+    notes = (*case.notes, f"{note}. Expect a ripple or an offset of up to {sizes}")
+    case = replace(case, ripple=of_state, notes=notes)
+    # A plant that falls over inside the flat spot must be caught again, every time.
+    assert case.equilibrium is not None
+    low, high = system.limits
+    room = np.minimum(high - case.equilibrium.u, case.equilibrium.u - low)
+    if np.isfinite(room).all():
+        coarse = np.any(of_input > room)
+    else:
+        coarse = np.any(of_state > 0.25 * (1 + np.abs(case.equilibrium.x)))
+    if coarse and loop_of(system).spectral_radius > 1 + 1e-9:
+        return replace(case, objection=f"it is unstable inside a flat spot that is wide: {sizes}")
+    return case

@@ -1,5 +1,6 @@
 """Look for what a Jacobian at the equilibrium cannot show: kinks, jumps and clocks."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import equinox as eqx
@@ -7,10 +8,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from ..model.integrator import Integrator
+from ..model.schemes import EULER
 from .linearized import Linearized, Point
 from .rest import Rest, System
 
 _NUDGE = 1e-7
+
+NO_SLOPE = "it has no finite slope at its equilibrium (a kink, such as a root at 0)"
 
 
 class Doubts(NamedTuple):
@@ -20,12 +25,8 @@ class Doubts(NamedTuple):
     objection: str | None = None
 
 
-def _unit(rest: Rest) -> np.ndarray:
-    return np.abs(rest.point.vector) + 1e-2
-
-
 def _near(system: System, rest: Rest, nudge: np.ndarray) -> Linearized:
-    return system.at(rest.point._replace(vector=rest.point.vector + nudge * _unit(rest)))
+    return system.at(rest.moved(nudge * rest.unit))
 
 
 def _differ(a: np.ndarray, b: np.ndarray, share: float = 1e-4) -> np.ndarray:
@@ -36,7 +37,7 @@ def _differ(a: np.ndarray, b: np.ndarray, share: float = 1e-4) -> np.ndarray:
 def _jump(system: System, rest: Rest, nudge: np.ndarray) -> tuple[np.ndarray, bool]:
     """The change in the next state across the equilibrium that no slope explains; and in u."""
     up, down = _near(system, rest, nudge), _near(system, rest, -nudge)
-    size, step = len(nudge), nudge * _unit(rest)
+    size, step = len(nudge), nudge * rest.unit
 
     def unexplained(change: np.ndarray, slope: np.ndarray, scale: np.ndarray) -> np.ndarray:
         room = 30 * slope[:, :size] @ np.abs(step) + 1e-12 * scale
@@ -45,17 +46,18 @@ def _jump(system: System, rest: Rest, nudge: np.ndarray) -> tuple[np.ndarray, bo
     of_state = np.abs(up.jacobian[:size]) + np.abs(down.jacobian[:size])
     of_command = np.abs(up.command_slope) + np.abs(down.command_slope)
     command = unexplained(up.sample.command - down.sample.command, of_command, np.abs(up.sample.u))
-    return unexplained(system.moved(down.after, up.after), of_state, _unit(rest)), bool(
-        command.any()
-    )
+    return unexplained(system.moved(down.after, up.after), of_state, rest.unit), bool(command.any())
 
 
 def _grows(system: System, rest: Rest, direction: np.ndarray) -> bool:
-    """Whether a tiny disturbance grows. Switching between stable slopes can make it."""
-    growth, inside = [], rest.basis @ rest.basis.T
+    """Whether a tiny disturbance grows. Switching between stable slopes can make it.
+
+    It is carried by the slopes that it meets, so that the jump of dry friction plays no part.
+    """
+    growth, inside, count = [], rest.basis @ rest.basis.T, len(direction)
     for _ in range(600):
-        after = _near(system, rest, _NUDGE * direction).after
-        direction = inside @ system.moved(rest.local.after, after) / (_NUDGE * _unit(rest))
+        J = _near(system, rest, _NUDGE * direction).jacobian[:count, :count]
+        direction = inside @ (J @ (direction * rest.unit)) / rest.unit
         size = np.linalg.norm(direction)
         if not size > 1e-6:
             return bool(np.isnan(size))
@@ -66,24 +68,25 @@ def _grows(system: System, rest: Rest, direction: np.ndarray) -> bool:
     return bool(total[400:].max() >= total[200:400].max())
 
 
-def _kink(system: System, rest: Rest) -> Doubts:
-    size = len(rest.point.vector)
-    directions = np.random.default_rng(0).normal(size=(12, size))
+def _jumps(system: System, rest: Rest) -> Doubts:
+    size, n = len(rest.point.vector), len(system.plant.states)
+    probes = _NUDGE * np.random.default_rng(0).normal(size=(3, size))
+    if not any((rest.basis.T @ _jump(system, rest, probe)[0]).any() for probe in probes):
+        return Doubts()
+    jumps = [_jump(system, rest, _NUDGE * axis) for axis in np.eye(size)]
+    opposing = [i < n and j[i] < 0 and not u for i, (j, u) in enumerate(jumps) if j.any() or u]
+    if not (opposing and all(opposing)):
+        return Doubts(objection="the loop is discontinuous at its equilibrium (a kink with a jump)")
+    note = (
+        "the equilibrium sits on a kink: a discontinuity that opposes motion, as dry friction "
+        "does. The figures are for the loop without it; expect a small offset or limit cycle"
+    )
+    return Doubts(notes=(note,))
+
+
+def _kinks(system: System, rest: Rest) -> Doubts:
+    directions = np.random.default_rng(0).normal(size=(12, len(rest.point.vector)))
     probe = _NUDGE * directions[0]
-    jump, _ = _jump(system, rest, probe)
-    if (rest.basis.T @ jump).any():
-        jumps = [_jump(system, rest, _NUDGE * axis) for axis in np.eye(size)]
-        n = len(system.plant.states)
-        opposing = [i < n and j[i] < 0 and not u for i, (j, u) in enumerate(jumps) if j.any() or u]
-        if not (opposing and all(opposing)):
-            return Doubts(
-                objection="the loop is discontinuous at its equilibrium (a kink with a jump)"
-            )
-        note = (
-            "the equilibrium sits on a kink: a discontinuity that opposes motion, as dry friction "
-            "does. The figures are for the loop without it; expect a small offset or limit cycle"
-        )
-        return Doubts(notes=(note,))
 
     def bend(nudge: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         up, down = (_near(system, rest, sign * nudge).jacobian for sign in (1, -1))
@@ -113,23 +116,25 @@ def _slope_is_false(system: System, rest: Rest) -> bool:
     """Whether autodiff disagrees with the loop's values, as `stop_gradient` makes it do."""
     size = len(rest.point.vector)
     direction = np.random.default_rng(1).normal(size=size)
-    slopes = np.vstack(
-        [rest.local.jacobian[:size, :size] - np.eye(size), rest.local.command_slope[:, :size]]
-    )
-    rounding = 1e-13 * np.concatenate([_unit(rest), np.abs(rest.local.sample.u) + 1e-2])
+    rounding = 1e-13 * np.concatenate([rest.unit, np.abs(rest.local.sample.u) + 1e-2])
 
     def disagrees(nudge: np.ndarray) -> np.ndarray:
-        up, down, step = (
-            _near(system, rest, nudge),
-            _near(system, rest, -nudge),
-            2 * nudge * _unit(rest),
+        """Between two points on one side of any kink or jump."""
+        ends, step = [_near(system, rest, times * nudge) for times in (1, 2)], nudge * rest.unit
+        first, second = (
+            np.vstack([end.jacobian[:size, :size] - np.eye(size), end.command_slope[:, :size]])
+            for end in ends
         )
-        moved = system.moved(down.after, up.after) - step
-        change = np.concatenate([moved, up.sample.command - down.sample.command])
-        return np.abs(change - slopes @ step) > 0.01 * np.abs(slopes) @ np.abs(step) + rounding
+        moved = system.moved(ends[0].after, ends[1].after) - step
+        change = np.concatenate([moved, ends[1].sample.command - ends[0].sample.command])
+        room = (0.01 * np.abs(first) + np.abs(second - first)) @ np.abs(step) + rounding
+        return np.abs(change - (first + second) @ step / 2) > room + 1e-13 * np.abs(change)
 
     # Curvature can explain a difference at the wide nudge, and rounding one at the narrow.
-    return bool((disagrees(1e3 * _NUDGE * direction) & disagrees(_NUDGE * direction)).any())
+    return any(
+        (disagrees(1e3 * nudge) & disagrees(nudge)).any()
+        for nudge in (_NUDGE * direction, -_NUDGE * direction)
+    )
 
 
 def _keeps_time(system: System, rest: Rest) -> bool:
@@ -151,7 +156,7 @@ def _keeps_time(system: System, rest: Rest) -> bool:
     first = held(rest.local.after)
     second = held(system.at(first).after)
     drift = second.vector - first.vector
-    drift = np.where(np.abs(drift) > 1e-9 * _unit(rest), drift, 0)
+    drift = np.where(np.abs(drift) > 1e-9 * rest.unit, drift, 0)
     whole = [leaf for leaf in jax.tree.leaves(first.rest) if not eqx.is_inexact_array(leaf)]
     if not drift.any() and not whole:
         return False
@@ -181,13 +186,19 @@ def _is_plain(leaf: jax.Array) -> bool:
 
 def doubts(system: System, rest: Rest, saturated: bool) -> Doubts:
     if not np.isfinite(rest.local.jacobian).all():
-        reason = "it has no finite slope at its equilibrium (a kink, such as a root or norm at 0)"
-        return Doubts(objection=reason)
-    if not saturated and _keeps_time(system, rest):
+        return Doubts(objection=NO_SLOPE)
+    short, there = system.undelayed(rest)
+    if not saturated and _keeps_time(short, there):
         return Doubts(
             objection="the policy's law changes with time, so it has no fixed linearisation"
         )
-    found = _kink(system, rest)
-    if not (found.notes or found.objection) and _slope_is_false(system, rest):
-        return Doubts(objection="its derivative is not its true slope; look for a stop_gradient")
-    return found
+    friction = _jumps(short, there)
+    if friction.objection:
+        return friction
+    if friction.notes:  # The exact hold has a true derivative only where the state is at rest.
+        short = replace(short, plant=short.plant.with_integrator(Integrator(EULER, 1)))
+    kinks = _kinks(system, rest)
+    if _slope_is_false(short, there):
+        reason = "its derivative is not its true slope; look for a stop_gradient"
+        kinks = kinks._replace(objection=kinks.objection or reason)
+    return kinks._replace(notes=friction.notes + kinks.notes)

@@ -19,9 +19,10 @@ from ..model.task import Task
 from ..model.user_policy import as_policy
 from ..simulation.simulate import resting_input
 from . import worst_case
-from .case import case_at
-from .linear_loop import unit_feedback
-from .rest import System, find_rest, warmed_up
+from .case import judged
+from .linear_loop import check_order, unit_feedback
+from .linearized import plant_size
+from .rest import System
 from .result import Case, Margins
 
 
@@ -58,6 +59,7 @@ def resolved(subject: Any, policy: Any, at: Any, reference: Any) -> tuple[System
     plant = subject.plant if isinstance(subject, Task) else subject
     if policy is None:
         raise InputError("`policy` is missing: a plant has margins only under a policy.")
+    check_order(plant_size(plant))
     policy = as_policy(policy, plant)
     if reference is not None:
         reference = checks.vector(reference, len(plant.outputs), "reference")
@@ -86,5 +88,24 @@ def margins(plant: Any, policy: Any = None, *, at: Any = None, reference: Any = 
             if plant.vary:
                 raise InputError("`at` and `reference` go with a plant, not a task that varies.")
         system = System(exact_at_equilibria(system.plant), policy, system.reference)
+        stated = at is not None or (isinstance(plant, Task) and reference is None)
         x, u = np.asarray(x), np.asarray(u)
-        return Margins([case_at(system, find_rest(system, warmed_up(system, x, u)), x)])
+        aim = (x, u) if stated else _at_set_point(system, x, u)
+        return Margins([judged(system, *aim, goal=x)])
+
+
+def _at_set_point(system: System, x: np.ndarray, u: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The plant's equilibrium at the loop's reference, if it has one; else (x, u)."""
+    plant, goal = system.plant, goal_of(system.policy)
+    own = getattr(system.policy, "set_point", None)
+    if own is None and system.reference is None:
+        return x, u
+    wanted = np.zeros(len(plant.outputs)) + (own if system.reference is None else system.reference)
+    followed = np.ones(len(wanted), bool) if own is None else np.isfinite(own + 0 * wanted)
+    moved = followed & (wanted != (0 if goal is None else goal.y))
+    if not moved.any():
+        return x, u
+    picks = np.flatnonzero(moved)[: len(plant.inputs)]
+    rows = np.eye(len(plant.states + plant.inputs + plant.outputs))[picks - len(wanted)]
+    found = trim.search(plant, x, u, rows, wanted[picks])
+    return (np.asarray(found.x), np.clip(found.u, *plant.input_limits)) if found.ok else (x, u)

@@ -1,6 +1,6 @@
 """Find where a closed loop rests, leaving out the policy's state that plays no part in the loop."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import equinox as eqx
@@ -13,9 +13,12 @@ from ..eager import Array, brief_jit
 from ..model import roots
 from ..model.plant import Plant
 from ..model.signals import wrap
+from .linear_loop import check_order
 from .linearized import Linearized, Point, acting, advance, first_point, linearized, plant_size
 
 _WARM_UP = 3
+
+_LONG_DELAY = 16
 
 
 _first_point, _linearized = brief_jit(first_point), brief_jit(linearized)
@@ -58,6 +61,32 @@ class System:
     def moved(self, point: Point, after: Point) -> np.ndarray:
         return wrap(after.vector - point.vector, _angles(self.plant, len(point.vector)))
 
+    @property
+    def limits(self) -> tuple[np.ndarray, np.ndarray]:
+        """The tighter of the plant's and the policy's."""
+        low, high = self.plant.input_limits
+        own = getattr(self.policy, "limits", None) or (-np.inf, np.inf)
+        return np.maximum(low, own[0]), np.minimum(high, own[1])
+
+    def on_limit(self, u: np.ndarray) -> np.ndarray:
+        return np.any([np.abs(u - limit) <= 1e-9 * np.abs(u) + 1e-14 for limit in self.limits], 0)
+
+    def with_delay(self, steps: int, point: Point) -> tuple["System", Point]:
+        """The loop with another delay, and the point with its newest input held throughout."""
+        plant = replace(self.plant, signals=replace(self.plant.signals, delay_steps=steps))
+        n, m = len(plant.states), len(plant.inputs)
+        held = np.tile(point.vector[n : n + m], (plant.signals.held, 1))
+        vector = np.r_[point.vector[:n], held.ravel(), point.vector[plant_size(self.plant) :]]
+        loop = point.rest._replace(plant=point.rest.plant._replace(held=held))
+        return replace(self, plant=plant), Point(vector, loop)
+
+    def undelayed(self, rest: "Rest") -> tuple["System", "Rest"]:
+        """The loop with a long delay cut short, for all that does not depend on a delay."""
+        if self.plant.signals.delay_steps <= _LONG_DELAY:
+            return self, rest
+        system, point = self.with_delay(1, rest.point)
+        return system, Rest.at(system, point)
+
 
 @dataclass(frozen=True)
 class Rest:
@@ -66,6 +95,19 @@ class Rest:
     point: Point
     local: Linearized
     basis: np.ndarray
+
+    @staticmethod
+    def at(system: System, point: Point) -> "Rest":
+        local = system.at(point)
+        return Rest(point, local, acting_basis(system, local))
+
+    @property
+    def unit(self) -> np.ndarray:
+        """A size for each part of the state, to nudge it by a share of."""
+        return np.abs(self.point.vector) + 1e-2
+
+    def moved(self, change: np.ndarray) -> Point:
+        return self.point._replace(vector=self.point.vector + change)
 
 
 def acting_basis(system: System, local: Linearized) -> np.ndarray:
@@ -102,16 +144,34 @@ def _rests(system: System, point: Point, local: Linearized, basis: np.ndarray) -
 
 
 def warmed_up(system: System, x: Any, u: Any) -> Point:
-    """The loop after the policy has seen the plant held at x for a few samples."""
+    """The loop at the state x, after the input u has been held."""
     point = _first_point(system.plant, system.policy, x, u)
-    point, first = point._replace(vector=np.asarray(point.vector)), plant_size(system.plant)
+    check_order(len(point.vector))
+    return warmed(system, point._replace(vector=np.asarray(point.vector)))
+
+
+def warmed(system: System, point: Point) -> Point:
+    """The loop after the policy has seen the plant held still for a few samples."""
+    first = plant_size(system.plant)
     for _ in range(_WARM_UP if jax.tree.leaves(point.rest.policy) else 0):
         after = system.at(point).after
         point = after._replace(vector=np.concatenate([point.vector[:first], after.vector[first:]]))
     return point
 
 
-def _settle(system: System, point: Point) -> Rest | None:
+def run(system: System, point: Point, steps: int) -> Point:
+    for _ in range(steps):
+        point = system.at(point).after
+    return point
+
+
+def settle(system: System, point: Point, basis: np.ndarray) -> Point:
+    """Where Newton's method ends, for the part of the state that `basis` spans."""
+    solved = _solve(system.plant, system.policy, system.reference, point, basis @ basis.T)
+    return point._replace(vector=np.asarray(solved))
+
+
+def _damped(system: System, point: Point) -> Rest | None:
     # What acts can differ between the guess and the solution, as when a limit is left behind.
     for attempt in range(4):
         local = system.at(point)
@@ -122,8 +182,7 @@ def _settle(system: System, point: Point) -> Rest | None:
             still = np.isfinite(local.jacobian).all() or not system.moved(point, local.after).any()
             return Rest(point, local, basis) if still else None
         if attempt < 3:
-            solved = _solve(system.plant, system.policy, system.reference, point, basis @ basis.T)
-            point = point._replace(vector=np.asarray(solved))
+            point = settle(system, point, basis)
     return None
 
 
@@ -148,13 +207,16 @@ def find_rest(system: System, guess: Point) -> Rest | None:
     Newton's method finds unstable ones too, but can stall on a limit. So the loop then runs for a
     while, which brings it off the limit if it is going to leave it.
     """
+    if (delay := system.plant.signals.delay_steps) > _LONG_DELAY:  # It moves no equilibrium.
+        short, point = system.with_delay(1, guess)
+        found = find_rest(short, point)
+        return found and Rest.at(*short.with_delay(delay, found.point))
     point = guess
     for steps in (0, 10, 100, 400):
-        for _ in range(steps):
-            point = system.at(point).after
+        point = run(system, point, steps)
         if not np.isfinite(point.vector).all():
             break
-        if (found := _settle(system, point) or _undamped(system, point)) is not None:
+        if (found := _damped(system, point) or _undamped(system, point)) is not None:
             far = roots.FARTHEST * (1 + np.abs(guess.vector))
             far[_angles(system.plant, len(far))] = np.pi / 2
             if np.all(np.abs(system.moved(guess, found.point)) < far):

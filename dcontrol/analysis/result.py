@@ -32,6 +32,9 @@ class Case:
     saturated: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
     objection: str | None = None
+    hidden_radius: float = 0.0
+    """The size of a pole of the policy that acts only nonlinearly."""
+    ripple: np.ndarray | None = None
 
     @property
     def stable(self) -> bool:
@@ -39,7 +42,8 @@ class Case:
 
     @property
     def spectral_radius(self) -> float:
-        return max((loop.spectral_radius for loop in self.loops), default=math.inf)
+        radius = max((loop.spectral_radius for loop in self.loops), default=math.inf)
+        return max(radius, self.hidden_radius)
 
     @property
     def disk(self) -> float:
@@ -88,8 +92,11 @@ class Margins:
         disk: the balanced disk margin, for all inputs varying at once.
         inputs, outputs: a `Channel` for each signal, with every crossing.
         equilibrium, offset: where the loop rests, and that state less the goal.
-        worst_case: the parameters and reference of the case that the last four describe.
+        worst_case: the parameters and reference of the case that the two lines above describe.
+        ripple: how far quantisers, dead zones and backlash can keep each state from rest, or None.
         notes: whatever else qualifies the verdict.
+
+    `bool(margins)` is whether `require()` would pass.
     """
 
     def __init__(self, cases: list[Case]) -> None:
@@ -110,10 +117,15 @@ class Margins:
         self.fast_mode_radius = max(case.fast_mode_radius for case in cases)
         self.equilibrium, self.offset = self._worst.equilibrium, self._worst.offset
         self.worst_case = self._worst.params
+        ripples = [case.ripple for case in cases if case.ripple is not None]
+        self.ripple = np.max(ripples, 0) if ripples else None
         self.saturated = tuple(dict.fromkeys(name for case in cases for name in case.saturated))
         telling = [self._worst, *[case for case in cases if case.saturated][:1]]
         lines = (line for case in telling for line in (case.objection, *case.notes) if line)
         self.notes = tuple(dict.fromkeys(lines))
+
+    def __bool__(self) -> bool:
+        return not self.shortfalls()
 
     @property
     def loop(self) -> LinearLoop | None:
@@ -194,7 +206,9 @@ class Margins:
         """The figures as plain numbers, with infinity as the text "inf", ready for JSON."""
         rest = self.equilibrium
         summary = {name: getattr(self, name) for name in ("stable", "spectral_radius", "gain")}
-        summary |= {name: getattr(self, name) for name in (*REQUIREMENTS, "offset", "worst_case")}
+        summary |= {
+            name: getattr(self, name) for name in (*REQUIREMENTS, "offset", "ripple", "worst_case")
+        }
         summary |= {
             "equilibrium": rest and {"x": rest.x, "u": rest.u, "y": rest.y},
             "inputs": [vars(channel) for channel in self.inputs],

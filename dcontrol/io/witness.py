@@ -14,14 +14,11 @@ from jax import Array
 from jaxtyping import PyTree
 
 from ..eager import brief_jit
-from ..model.fingerprint import Fingerprint
+from ..model.fingerprint import UNPREDICTABLE, Fingerprint
 from ..model.function import UserFunction
 from ..model.user_policy import UserPolicy, adopted
 
 _SIZES = np.geomspace(1e-6, 1e6, 25)
-
-_UNSAFE = frozenset({"while", "pure_callback", "io_callback", "debug_callback", "debug_print"})
-"""On arguments that the user never meant, these may not end, or may raise or print."""
 
 
 @dataclass(frozen=True)
@@ -43,7 +40,7 @@ class Witness:
             examples = snapshot.signature.with_arrays([np.zeros(a.shape, a.dtype) for a in slots])
             mark = Fingerprint(trace.closed)
             results = None
-            if not mark.operations & _UNSAFE:
+            if not mark.operations & UNPREDICTABLE:
                 results = np.asarray(_results(function, *_probes(examples[1:])))
         constants = np.unique(np.concatenate([[], *(np.real(a).ravel() for a in mark.constants)]))
         return Witness(examples[1:], jax.__version__, constants, mark.digest.hex(), results)

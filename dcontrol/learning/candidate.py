@@ -10,9 +10,9 @@ import equinox as eqx
 import jax
 import numpy as np
 
+from ..design.local_design import LocalDesign
 from ..eager import to_numpy
 from ..model.episodes import goal_moves
-from ..policies.local_design import LocalDesign
 from .checkpoints import Checkpoints
 from .coordinates import Trainable, control_steps, prediction_steps
 from .descent import Demands, Pair, Summary, descend, start_optimizer

@@ -13,6 +13,7 @@ import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
 
+from ..design.local_design import LocalDesign
 from ..eager import Array, cast
 from ..linear.riccati import improved_gain
 from ..linear.spectra import spectral_radius
@@ -20,7 +21,6 @@ from ..model.policy import Scales, changed, filled
 from ..policies.derivative import rewrapped, unwrapped
 from ..policies.encoders import ObserverEncoder
 from ..policies.latent_lqr import LatentLQR, with_actions
-from ..policies.local_design import LocalDesign
 
 
 class Trainable(eqx.Module):

@@ -8,12 +8,12 @@ import numpy as np
 import optax
 from jax import lax
 
+from ..design.local_model import sample_episodes
 from ..eager import Array, cast, default_float, jit
 from ..model.policy import changed
 from ..model.signals import wrap
 from ..model.task import Episode, Task
 from ..policies.lens import Lens
-from ..policies.local_model import sample_episodes
 from ..policies.network import Trunk
 from ..policies.sketch import Sketch, drift
 from ..simulation.rollout import noise, rollout

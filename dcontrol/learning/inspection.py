@@ -87,7 +87,9 @@ class Inspector:
                             shortfall, 1 - MEASURES[name](case) / wanted if wanted else 0
                         )
                     else:
-                        shortfall = max(shortfall, min(1, fast_mode_radius(system, rest) - wanted))
+                        shortfall = max(
+                            shortfall, min(1, fast_mode_radius(system.plant, policy, rest) - wanted)
+                        )
             # The count of rows stays fixed, so that watching one more case compiles nothing.
             count = 1 if len(self._cases) == 1 else 12
             rows = [rows[-1 - i % len(rows)] for i in range(count)]

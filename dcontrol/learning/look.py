@@ -79,9 +79,8 @@ def look(
     x = jnp.concatenate([episodes.x0[:, None], x], 1)
     judged, shaken = slice(_JUDGED), slice(_JUDGED, None)
     ok = result.ok[judged]
-    shares = (
-        settled(task, x[judged], targets.x[judged], ok, s).mean() for s in (0.0, problem.slack)
-    )
+    tolerances = (problem.tolerance, jnp.maximum(problem.tolerance, problem.slack))
+    shares = (settled(task, x[judged], targets.x[judged], ok, t).mean() for t in tolerances)
     verdict = Look(
         jnp.where(alive, cost, 0)[judged].sum(1).mean(), result.total[judged], ok, *shares
     )

@@ -7,12 +7,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from ..design.local_design import LocalDesign, moments
+from ..design.local_model import sample_episodes
+from ..design.tolerance import settling
 from ..eager import Array, brief_jit, cast, to_numpy
 from ..model.curvature import slope
 from ..model.signals import wrap
 from ..model.task import Episode, Task, first_values
-from ..policies.local_design import LocalDesign, moments
-from ..policies.local_model import sample_episodes
 from ..simulation.program import stage_cost
 from ..simulation.rollout import Moment
 
@@ -41,6 +42,7 @@ class Problem(eqx.Module):
     x_scale: Array
     u_scale: Array
     to_go: Array
+    tolerance: Array
     slack: Array
     """How far from the goal noise and a short horizon leave even the local LQR."""
     tilted: bool = eqx.field(static=True)
@@ -93,6 +95,7 @@ def problem_for(task: Task, design: LocalDesign, seed: int, stabilize: bool) -> 
     scale = np.concatenate([model.x_scale[:n], model.u_scale])
     with jax.enable_x64(True):
         episodes, goals = sample_episodes(task, _POOL, seed)
+        tolerance = np.asarray(settling(task).tolerance)
         targets = jax.tree.map(np.asarray, _targets(task, episodes, goals, 1e-4 * scale))
     tilted = stabilize and np.abs(targets.slope * scale).max() > 1e-6 * model.cost_scale
     to_go = design.P[:n, :n] * model.cost_scale * stabilize
@@ -100,7 +103,9 @@ def problem_for(task: Task, design: LocalDesign, seed: int, stabilize: bool) -> 
     upset = model.process + (sensed * model.sensor) @ sensed.T
     late = moments(model.A - model.B @ design.K, model.start, upset, task.horizon * 9 // 10)[-1]
     slack = np.minimum(4 * np.sqrt(np.abs(np.diag(late)[:n])), 1) * scale[:n]
-    return Problem(task, episodes, targets, scale[:n], scale[n:], to_go, slack, bool(tilted))
+    return Problem(
+        task, episodes, targets, scale[:n], scale[n:], to_go, tolerance, slack, bool(tilted)
+    )
 
 
 def fits_float32(problem: Problem, pace: float) -> bool:

@@ -13,6 +13,7 @@ import numpy as np
 
 from ..analysis.case import derivative_gain
 from ..analysis.margins import margins
+from ..design.local_design import local_design
 from ..eager import cast, default_float
 from ..errors import Error, InputError
 from ..model.episodes import require_goal
@@ -22,7 +23,6 @@ from ..model.user_policy import as_given, as_policy
 from ..policies.derivative import unwrapped
 from ..policies.latent_lqr import LatentLQR, shows_pictures
 from ..policies.learned import LinearObserver
-from ..policies.local_design import local_design
 from ..policies.sketch import Sketch
 from ..simulation import cores
 from ..simulation.evaluate import judge
@@ -152,7 +152,7 @@ class Session:
         for _ in range(2):
             # The search over `vary` can find a case between those that training has watched.
             found = run.margins if best.acceptable else None
-            missed = found.shortfalls(**self._required) if found else []
+            missed = [] if found is None else found.shortfalls(**self._required)
             if self._inspector is None or not (missed and missed[0].params):
                 break
             self._inspector.watch(missed[0].params)
@@ -167,10 +167,11 @@ class Session:
             lambda: margins(task, policy) if task.goal.ok else None,
         ]
         (evaluation, response, goals), found = cores.each(lambda job: job(), jobs)
-        problems = [short.message for short in found.shortfalls(**self._required)] if found else []
-        inspector = self._inspector
-        if inspector and found and found.offset is not None and not inspector.is_near(found.offset):
-            problems.append(f"The loop is not stable at the goal: it rests {found.offset} away")
+        shortfalls = [] if found is None else found.shortfalls(**self._required)
+        problems, inspector = [short.message for short in shortfalls], self._inspector
+        offset = None if found is None else found.offset
+        if inspector and offset is not None and not inspector.is_near(offset):
+            problems.append(f"The loop is not stable at the goal: it rests {offset} away")
         done = earlier[-1]["step"] if earlier else 0
         rows = [*earlier[:-1], *(row | {"step": done + row["step"]} for row in best.history)]
         history = {name: np.array([row[name] for row in rows]) for name in rows[0]}

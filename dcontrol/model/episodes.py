@@ -12,7 +12,7 @@ from ..errors import InputError
 from .task import Episode, Task
 from .trim import Equilibrium, equilibrium
 
-_MOST_CORNERS = 64
+MOST_CORNERS = 64
 
 
 @brief_jit
@@ -66,9 +66,9 @@ def spans(task: Task) -> tuple[np.ndarray, np.ndarray, Any]:
 
 def corner_shares(axes: int) -> np.ndarray:
     """The corners of the unit cube; a sample of them if they are many."""
-    if 2**axes <= _MOST_CORNERS:
+    if 2**axes <= MOST_CORNERS:
         return np.array(list(itertools.product((0.0, 1.0), repeat=axes)))
-    picks = np.random.default_rng(0).integers(0, 2, (_MOST_CORNERS, axes)).astype(float)
+    picks = np.random.default_rng(0).integers(0, 2, (MOST_CORNERS, axes)).astype(float)
     picks[:2] = np.array([[0], [1]])
     return picks
 

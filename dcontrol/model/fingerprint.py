@@ -20,6 +20,11 @@ _RULES = frozenset({"jvp_jaxpr_fun", "fwd_jaxpr_thunk", "bwd", "out_trees"})
 """The Python side of custom derivative rules. It is new at each trace, and the jaxpr of the
 derivative stands for it."""
 
+UNPREDICTABLE = frozenset(
+    {"while", "pure_callback", "io_callback", "debug_callback", "debug_print"}
+)
+"""On arguments that the user never meant, these operations may not end, or may raise or print."""
+
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, enum.Enum, np.dtype, np.generic)
 
 
@@ -47,7 +52,7 @@ class Fingerprint:
     """Collects jaxprs.
 
     Attributes:
-        operations: the names of their primitives.
+        operations: the names of their primitives, and "truncate" for a cast to no float.
         constants: the arrays that are written into them.
         objects: what could not be written down. `digest` has only its type.
     """
@@ -115,6 +120,8 @@ class Fingerprint:
         for equation in jaxpr.eqns:
             name = equation.primitive.name
             self.operations.add(name)
+            if name == "convert_element_type" and equation.params["new_dtype"].kind != "f":
+                self.operations.add("truncate")
             self._write(name)
             self.objects.append(ByValue(equation.primitive))
             ignored = _RULES if name in ("custom_jvp_call", "custom_vjp_call") else ()

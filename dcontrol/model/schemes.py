@@ -43,6 +43,7 @@ class Explicit:
         return h * _combine(self.weights, slopes)
 
 
+EULER = Explicit((), (1.0,), order=1)
 RK4 = Explicit(((0.5,), (0, 0.5), (0, 0, 1)), (1 / 6, 1 / 3, 1 / 3, 1 / 6), order=4)
 
 
@@ -149,7 +150,7 @@ def from_diffrax(solver: Any) -> Scheme:
         )
     order = solver.order(diffrax.ODETerm(lambda t, y, _: y)) or 1
     if isinstance(solver, diffrax.Euler):
-        return Explicit((), (1.0,), order)
+        return EULER
     if isinstance(solver, diffrax.AbstractERK):
         tableau: Any = solver.tableau
         stages = tuple(tuple(map(float, row)) for row in tableau.a_lower)

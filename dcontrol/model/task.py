@@ -64,7 +64,7 @@ class Task(eqx.Module):
         references: `(low, high)` of the wanted output, or `{output name: (low, high)}`.
         vary: `{parameter name: (low, high)}`.
         tolerance: how near the goal each state must stay through the last tenth of an episode for
-            it to have settled. Default: 5% of that state's range over the episodes.
+            it to have settled. Default: 2% of that state's size, and what noise forces on it.
     """
 
     plant: Plant

@@ -70,6 +70,10 @@ class WithDerivative(Unscaled):
         return getattr(self.policy, "outputs", None)
 
     @property
+    def set_point(self) -> np.ndarray | None:
+        return getattr(self.policy, "set_point", None)
+
+    @property
     def derivative_gain(self) -> Array:
         inner = getattr(self.policy, "derivative_gain", None)
         if inner is None:

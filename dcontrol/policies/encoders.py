@@ -17,13 +17,13 @@ import numpy as np
 import scipy.linalg
 
 from .. import checks
+from ..design.local_design import LocalDesign, equilibria, filter_gain, filter_noise
 from ..eager import Array
 from ..errors import InputError
 from ..io.archive import stored
 from ..model.function import UserFunction
 from .frame import Frame, Seen
 from .lens import Lens
-from .local_design import LocalDesign, equilibria, filter_gain, filter_noise
 from .network import Trunk
 from .sketch import Sketch
 

@@ -7,13 +7,13 @@ import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
 
+from ..design.local_design import LocalDesign
 from ..eager import Array
 from ..errors import InputError
 from ..io.archive import stored
 from ..model.policy import Goal, Policy
 from ..model.signals import WIDE, Constants, Signals, clip, wrap
 from ..model.task import Task
-from .local_design import LocalDesign
 
 
 class Seen(NamedTuple):

@@ -6,10 +6,10 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
+from ..design.local_design import LocalDesign
 from ..eager import Array
 from ..io.archive import stored
 from ..model.signals import Constants
-from .local_design import LocalDesign
 
 
 def winds_up(push: Array, excess: Array) -> Any:

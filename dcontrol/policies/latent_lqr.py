@@ -11,6 +11,7 @@ import numpy as np
 from jaxtyping import Float
 
 from .. import checks
+from ..design.local_design import LocalDesign, local_design
 from ..eager import Array, cast, default_float, is_concrete, jit, precise
 from ..errors import InputError
 from ..io.archive import stored
@@ -25,7 +26,6 @@ from .frame import Frame, Framed
 from .integral import IntegralAction
 from .latent_model import LatentModel
 from .lens import Lens
-from .local_design import LocalDesign, local_design
 from .sketch import Sketch
 
 _SPARE = 12

@@ -11,12 +11,12 @@ import numpy as np
 import scipy.linalg
 from jax import lax
 
+from ..design.local_design import LocalDesign
 from ..eager import Array, cast, is_concrete
 from ..io.archive import stored
 from ..linear.dense import product
 from ..linear.riccati import RiccatiSolution, dare
 from ..model.policy import Derived
-from .local_design import LocalDesign
 
 
 @stored

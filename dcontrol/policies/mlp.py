@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from .. import checks
+from ..design.local_design import local_design
 from ..eager import Array, brief_jit, cast, default_float, jit
 from ..errors import InputError
 from ..io.archive import stored
@@ -16,7 +17,6 @@ from ..model.faults import FaultTolerant
 from ..model.policy import changed
 from ..model.task import Task
 from .frame import Frame, Framed
-from .local_design import local_design
 from .network import Trunk
 
 

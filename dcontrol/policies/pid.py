@@ -148,6 +148,12 @@ class PID(Unscaled):
     def derivative_gain(self) -> Array:
         return self.kd
 
+    @property
+    def set_point(self) -> np.ndarray:
+        """The wanted outputs; NaN for those whose error has no gain."""
+        gains = np.abs(self.kp) + np.abs(self.ki)
+        return np.where(gains.any(0) if gains.ndim else gains, self.settings.reference, np.nan)
+
     def init(self, y: Any) -> PIDState:
         y = as_signal(y)
         zero = jnp.zeros(len(self.kp) if self.kp.ndim else len(y), y.dtype)

@@ -4,7 +4,7 @@ It is written in JAX throughout, so that a controller that is made under `grad` 
 derivative with respect to the cost and the model.
 """
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import equinox as eqx
 import jax
@@ -13,6 +13,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Float
 
+from ..design.scales import ScaledModel, scaled_model
 from ..eager import Array, brief_jit, cast, default_float, is_concrete, is_eager
 from ..estimation.disturbed import offsets_to_estimate
 from ..estimation.estimator import Estimator
@@ -23,11 +24,9 @@ from ..linear.riccati import dare
 from ..model import episodes as drawing
 from ..model import sampled
 from ..model.curvature import curvature, slope
-from ..model.linearize import linearize
 from ..model.plant import Plant
 from ..model.policy import changed
 from ..model.signals import wrap
-from ..model.sizes import reached
 from ..model.task import Task
 from ..model.user_policy import as_policy
 from ..simulation.calibrate import TOLERANCE, calibrated
@@ -59,41 +58,7 @@ class Regulator(eqx.Module):
     ok: Array
 
 
-class _Scaled(NamedTuple):
-    A: Array
-    B: Array
-    C: Array
-    x: Array
-    u: Array
-    y: Array
-
-
-def _scaled(task: Task, starts: Array) -> _Scaled:
-    plant, goal, n = task.plant, task.goal, len(task.plant.states)
-    system = linearize(plant, goal.x, goal.u)
-    A, B, C = (jnp.nan_to_num(M) for M in (system.A, system.B, system.C))
-    away = wrap(starts - goal.x[None], plant.signals.state_angles[None])
-    spread = jnp.pad(away.T @ away / len(away), (0, len(A) - n))
-    x, effect = reached(A, B, spread, min(max(len(A), task.horizon // 10), 200))
-    low, high = plant.input_limits
-    limited = np.isfinite(high - low)
-    # An input without limits is as large as it takes to move the states by their own size.
-    leverage = jnp.max(effect * reciprocal(x)[:, None], 0)
-    free = jnp.where(leverage > 0, reciprocal(leverage), 1 + jnp.abs(goal.u) / 10)
-    u = jnp.where(limited, np.where(limited, high - low, 0).astype(x.dtype) / 2, free)
-    x = jnp.maximum(x, times(effect, u) / 10)
-    x = jnp.where(np.pad(plant.signals.state_angles, (0, len(A) - n)), jnp.minimum(x, 2), x)
-    x = jnp.concatenate([jnp.where(x > 0, x, 1)[:n], jnp.tile(u, plant.signals.held)])
-    seen = jax.vmap(lambda x: plant.measure(x, goal.u))(starts) - goal.y[None]
-    flat = root(jnp.mean(jnp.nan_to_num(seen) ** 2, 0))
-    y = root(times(C**2, x**2))
-    y = jnp.where(y > 1e-6 * flat, y, jnp.where(flat > 0, flat, 1))
-    return _Scaled(
-        A * x[None] / x[:, None], B * u[None] / x[:, None], C * x[None] / y[:, None], x, u, y
-    )
-
-
-def _regulator(task: Task, model: _Scaled) -> Regulator:
+def _regulator(task: Task, model: ScaledModel) -> Regulator:
     (size, m), goal, n = model.B.shape, task.goal, len(task.plant.states)
     eps, scale = float(jnp.finfo(model.A.dtype).eps), jnp.concatenate([model.x, model.u])
 
@@ -126,7 +91,7 @@ def _regulator(task: Task, model: _Scaled) -> Regulator:
     )
 
 
-def _held(task: Task, model: _Scaled, weights: Array) -> tuple[Array, Array]:
+def _held(task: Task, model: ScaledModel, weights: Array) -> tuple[Array, Array]:
     """The outputs that the task names; past one for each input, their mix that costs least."""
     (size, m), (n, p) = model.B.shape, (len(task.plant.states), len(model.C))
     eye = jnp.eye(size + m, dtype=model.A.dtype)
@@ -151,7 +116,7 @@ def _held(task: Task, model: _Scaled, weights: Array) -> tuple[Array, Array]:
     return held, product(along, jnp.linalg.pinv(product(held, outputs), rtol=1e-6))
 
 
-def _estimator(task: Task, model: _Scaled, starts: Array, offset_free: bool) -> Estimator:
+def _estimator(task: Task, model: ScaledModel, starts: Array, offset_free: bool) -> Estimator:
     """The plant's own noise may be none, so some is assumed: 3% of the input, 0.3% of a sensor."""
     plant, n = task.plant, len(task.plant.states)
     A, B, C, x = model.A[:n, :n], _acting(plant, model), model.C[:, :n], model.x[:n]
@@ -199,7 +164,7 @@ def _estimator(task: Task, model: _Scaled, starts: Array, offset_free: bool) -> 
     )
 
 
-def _acting(plant: Plant, model: _Scaled) -> Array:
+def _acting(plant: Plant, model: ScaledModel) -> Array:
     """The effect of the input that acts, whenever it was sent."""
     n, m, delay = len(plant.states), len(plant.inputs), plant.signals.delay_steps
     return model.A[:n, n + (delay - 1) * m : n + delay * m] if delay else model.B[:n]
@@ -209,7 +174,7 @@ def _acting(plant: Plant, model: _Scaled) -> Array:
 def design(task: Task, offset_free: bool) -> tuple[Regulator, Estimator]:
     task = cast(task, default_float())
     starts = drawing.draw(task, jax.random.key(0), 128, default_float()).x0
-    model = _scaled(task, starts)
+    model = scaled_model(task, starts)
     return _regulator(task, model), _estimator(task, model, starts, offset_free)
 
 

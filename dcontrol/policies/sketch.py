@@ -10,6 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 import scipy.linalg
 
+from ..design.local_design import local_design
+from ..design.local_model import sample_episodes
 from ..eager import Array, is_eager, jit, to_numpy
 from ..errors import InputError
 from ..linear.diagnosis import unreachable_mode
@@ -20,8 +22,6 @@ from ..model.policy import changed
 from ..model.signals import wrap
 from ..model.task import Episode, Task
 from ..model.trim import Equilibrium
-from .local_design import local_design
-from .local_model import sample_episodes
 
 _EPISODES = 128
 _GRAIN = 0.1

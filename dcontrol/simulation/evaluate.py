@@ -7,10 +7,13 @@ import equinox as eqx
 import jax
 import jax.core
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Float
 
 from .. import checks
+from ..design.tolerance import Settling, is_on_goal, settling
 from ..eager import Array, default_float, jit, precise
+from ..errors import InputError
 from ..model import episodes as drawing
 from ..model.signals import WIDE, wrap
 from ..model.task import Task
@@ -21,68 +24,91 @@ from .simulate import Trajectory, check_size, traced
 
 _SHOWN = 6
 
+_NUDGE = 0.1
+"""The share of each state's size by which a start on the goal is moved."""
+
 
 class Evaluation(eqx.Module):
     """The mean `cost` of an episode, and the shares that `settled` and `diverged`.
 
     The cost is infinite if any episode diverged.
+
+    Attributes:
+        tolerance: how near its goal each state had to stay through the last tenth of an episode.
+        offset: each state's final distance from its goal, in the episode where that is largest.
     """
 
     cost: Float[Array, ""]
     settled: Float[Array, ""]
     diverged: Float[Array, ""]
+    tolerance: Float[Array, " n"]
+    offset: Float[Array, " n"]
+    states: tuple[str, ...] = eqx.field(static=True)
 
     def __repr__(self) -> str:
         if jnp.ndim(self.cost) or isinstance(self.cost, jax.core.Tracer):
             return f"Evaluation({self.cost}, settled={self.settled}, diverged={self.diverged})"
         return (
             f"Evaluation(cost={self.cost:.6g}, settled={self.settled:.1%}, "
-            f"diverged={self.diverged:.1%})"
+            f"diverged={self.diverged:.1%})\n{self.final_errors()}"
         )
 
+    def final_errors(self) -> str:
+        """A line with the states that end farthest from their goals, for their tolerance."""
+        offset, tolerance = np.asarray(self.offset), np.asarray(self.tolerance)
+        shown = sorted(np.argsort(-np.minimum(offset, 1e300) / tolerance, kind="stable")[:_SHOWN])
+        parts = (f"{self.states[i]} {offset[i]:.2g} ({tolerance[i]:.2g})" for i in shown)
+        return f"Largest final error (tolerance): {', '.join(parts)}"
 
-def settled(task: Task, x: Array, goals: Array, ok: Array, slack: Any = 0.0) -> Array:
-    """Which episodes stay within tolerance, or `slack`, of their goals through the last tenth."""
-    angles = task.plant.signals.state_angles[None, None]
-    error = wrap(x - goals[:, None], angles)
-    tolerance = task.tolerance
-    if tolerance is None:
-        centre = jnp.asarray(task.goal.x, x.dtype)[None, None]
-        seen = jnp.where(ok[:, None, None], wrap(x - centre, angles), jnp.nan)
-        rounding = 100 * jnp.finfo(x.dtype).eps * (jnp.abs(centre[0, 0]) + 1e-3)
-        tolerance = 0.05 * (jnp.nanmax(seen, (0, 1)) - jnp.nanmin(seen, (0, 1))) + rounding
-    tail = error[:, -(max(1, task.horizon // 10) + 1) :]
-    return ok & jnp.all(jnp.abs(tail) <= jnp.maximum(tolerance, slack)[None, None], (1, 2))
+
+def settled(task: Task, x: Array, goals: Array, ok: Array, tolerance: Array) -> Array:
+    """Which episodes stay within `tolerance` of their goals through the last tenth."""
+    tail = x[:, -(max(1, task.horizon // 10) + 1) :]
+    error = wrap(tail - goals[:, None], task.plant.signals.state_angles[None, None])
+    rounding = 100 * jnp.finfo(x.dtype).eps * jnp.abs(goals[:, None])
+    return ok & jnp.all(jnp.abs(error) <= tolerance[None, None] + rounding, (1, 2))
 
 
 @jit
-def _judge(task: Task, policy: Any, seed: Any, count: int) -> tuple[Evaluation, Trajectory, Array]:
+def _judge(
+    task: Task, policy: Any, seed: Any, count: int, rule: Settling
+) -> tuple[Evaluation, Trajectory, Array]:
     dtype, (first, second) = default_float(), jax.random.split(jax.random.key(seed))
     episodes = drawing.draw(task, first, count, dtype)
-    drive, goals = (
-        noise(task.plant, second, count, task.horizon, dtype),
-        drawing.goals(task, episodes).x,
-    )
+    drive = noise(task.plant, second, count, task.horizon, dtype)
+    goals, angles = drawing.goals(task, episodes).x, task.plant.signals.state_angles[None]
+    size, tolerance = (jnp.asarray(a, dtype) for a in (rule.size, rule.tolerance))
+    if rule.nudges:
+        # An unstable loop stays on its goal too. The cost is still that of the task's own starts.
+        push = jax.random.rademacher(jax.random.fold_in(first, 1), goals.shape, dtype) * _NUDGE
+        on_goal = is_on_goal(wrap(episodes.x0 - goals, angles), size)[:, None]
+        nudged = episodes._replace(x0=episodes.x0 + on_goal * push * size[None])
+        episodes = jax.tree.map(lambda *both: jnp.concatenate(both), episodes, nudged)
+        drive = jax.tree.map(lambda a: jnp.concatenate([a, a]), drive)
     score = functools.partial(stage_cost, task)
     paths, total = traced(task.plant, policy, episodes, drive, task.goal.u, task.horizon, score)
-    shares = (settled(task, paths.x, goals, paths.ok), ~paths.ok)
-    cost = jnp.where(paths.ok, total, jnp.inf).mean()
+    x, ok = paths.x[-count:], paths.ok[-count:]
+    shares = (settled(task, x, goals, ok, tolerance), ~paths.ok[:count])
+    cost = jnp.where(paths.ok, total, jnp.inf)[:count].mean()
+    offset = jnp.where(ok[:, None], jnp.abs(wrap(x[:, -1] - goals, angles)), jnp.inf).max(0)
     if len(task.plant.outputs) > WIDE:  # The few run again, so that no other's outputs are kept.
         episodes, drive = jax.tree.map(lambda a: a[:_SHOWN], (episodes, drive))
         paths = traced(task.plant, policy, episodes, drive, task.goal.u, task.horizon)[0]
-    few = (a[:_SHOWN] for a in (paths.x, paths.u, paths.y, paths.ok))
+    few = (a[: min(count, _SHOWN)] for a in (paths.x, paths.u, paths.y, paths.ok))
     shown = Trajectory(paths.t, *few, signals=paths.signals)
-    return Evaluation(cost, *(share.mean(dtype=dtype) for share in shares)), shown, goals[:_SHOWN]
+    figures = (cost, *(share.mean(dtype=dtype) for share in shares), tolerance, offset)
+    return Evaluation(*figures, task.plant.states), shown, goals[:_SHOWN]
 
 
 @precise
 def judge(task: Task, policy: Any, episodes: int, seed: Any) -> tuple[Evaluation, Trajectory, Any]:
     """The evaluation, with a few of its episodes and their goals."""
     count = checks.count(episodes, "episodes")
-    if isinstance(task, Task):
-        check_size(task.plant, count, task.horizon)
-    task = compile(task, policy).task
-    return _judge(task, as_policy(policy, task.plant), checks.seed(seed), count)
+    if not isinstance(task, Task):
+        raise InputError(f"`task` must be a dc.Task, not a {type(task).__name__}.")
+    check_size(task.plant, count, task.horizon)
+    policy = as_policy(policy, task.plant)
+    return _judge(compile(task, policy).task, policy, checks.seed(seed), count, settling(task))
 
 
 def evaluate(task: Task, policy: Any, *, episodes: int = 1000, seed: Any = 0) -> Evaluation:

@@ -11,7 +11,7 @@ import pytest
 import safetensors.numpy
 
 import dcontrol as dc
-from tests.common import POLICIES, balancing, pendulum, quadratic
+from tests.common import POLICIES, balancing, pendulum, quadratic, swing
 
 PLANT = pendulum()
 
@@ -148,7 +148,8 @@ def test_a_users_code_in_format_1_is_passed_back():
     wrapped = dc.load(folder / "wrapped.dcz", function=Integrating(0.3))
     assert two_steps(wrapped) == pytest.approx([-0.03 + 0.05])
     encoded = dc.load(folder / "encoder.dcz", function=Limited(jnp.zeros((2, 2))))
-    planned = [dc.load(folder / "cost.dcz", function=own) for own in (task, quadratic)]
+    both = {"cost": quadratic, "dynamics": swing}
+    planned = [dc.load(folder / "cost.dcz", function=own) for own in (task, both)]
     fresh = dc.LatentLQR(task, encoder=Limited(jnp.eye(2))), *[dc.MPC(task, horizon=3)] * 2
     for loaded, policy in zip((encoded, *planned), fresh, strict=True):
         assert two_steps(loaded) == pytest.approx(two_steps(policy), rel=1e-5)

@@ -224,6 +224,20 @@ def _sensor_variances(model: LocalModel) -> np.ndarray:
     return model.sensor + 0.003**2
 
 
+def lqg_loop(
+    design: LocalDesign, kept: np.ndarray, sensed: np.ndarray, process: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """The loop of (x, the error of its prediction), and the covariance that drives it.
+
+    For the filter gain L, `kept` is I - L C, and `sensed` is the covariance of L times the noise.
+    """
+    A, B = design.model.A, design.model.B
+    acting = B @ design.K[:, : len(A)]
+    closed = np.block([[A - acting, acting @ kept], [np.zeros_like(A), A @ kept]])
+    through = np.vstack([acting, A])
+    return closed, np.kron(np.ones((2, 2)), process) + through @ sensed @ through.T
+
+
 def filter_gain(design: LocalDesign, horizon: int) -> tuple[np.ndarray, np.ndarray]:
     """The process covariance to design an estimator for, and its filter gain.
 
@@ -243,13 +257,10 @@ def filter_gain(design: LocalDesign, horizon: int) -> tuple[np.ndarray, np.ndarr
         W = model.process + level**2 * (B @ B.T + design.pace**2 * np.eye(size))
         spread = np.asarray(dare(A.T, C.T, W, V).P)
         L = np.linalg.solve(C @ spread @ C.T + V, C @ spread).T
-        # The state is (x, the error of its prediction); the input answers the filtered estimate.
         kept = np.eye(size) - L @ C
-        closed = np.block([[A - B @ K, B @ K @ kept], [np.zeros_like(A), A @ kept]])
-        through = np.vstack([-B @ K @ L, -A @ L])
         unseen = np.vstack([np.eye(size), np.eye(size) - np.linalg.pinv(C) @ C])
         upset = model.process + (B * model.holding) @ (B * model.holding).T
-        noise = np.kron(np.ones((2, 2)), upset) + through @ V @ through.T
+        closed, noise = lqg_loop(design, kept, L @ V @ L.T, upset)
         total = moments(closed, unseen @ model.start @ unseen.T, noise, horizon).sum(0)
         signals = np.block([[np.eye(size), np.zeros_like(A)], [-K, K @ kept]])
         jitter = horizon * np.trace(design.R @ K @ L @ V @ L.T @ K.T)

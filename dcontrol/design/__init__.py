@@ -1,0 +1,1 @@
+"""A task near its goal: the size of each signal, and the regulator and filter there."""
