@@ -2,7 +2,6 @@
 
 import math
 import numbers
-import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from . import memory
 from .eager import is_concrete, is_eager
 from .errors import InputError
 
@@ -99,12 +99,15 @@ def known(given: Any, names: Sequence[str], argument: str) -> None:
 
 
 def fits(size: float, what: str, remedy: str) -> None:
-    """Raise unless this machine's memory holds so many float64 numbers."""
-    if not hasattr(os, "sysconf"):
-        return
-    needed, there = 8 * size, os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    if needed > there:
+    """Raise unless the memory that this process may use holds so many float64 numbers."""
+    needed = 8 * size
+    # Reading the limits takes longer than a small simulation, and JAX alone needs more than this.
+    if needed > 1e7 and needed > (there := memory.limit()):
         raise InputError(
-            f"{what} would take about {needed / 1e9:,.0f} GB, and this machine has "
-            f"{there / 1e9:.0f} GB. {remedy}"
+            f"{what} would take about {_gigabytes(needed)} GB, and this process may use "
+            f"{_gigabytes(there)} GB. {remedy}"
         )
+
+
+def _gigabytes(size: float) -> str:
+    return f"{size / 1e9:,.0f}" if size >= 1e10 else f"{size / 1e9:.2g}"
