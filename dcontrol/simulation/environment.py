@@ -6,6 +6,7 @@ from typing import Any
 from ..errors import InputError
 from ..io.gym import gymnasium
 from ..model.task import Task
+from . import forking
 
 
 def to_gymnasium(task: Task, *, terminate: Callable[[Any], Any] | None = None) -> Any:
@@ -16,8 +17,11 @@ def to_gymnasium(task: Task, *, terminate: Callable[[Any], Any] | None = None) -
     `references`, the observation is the output followed by the episode's reference.
 
     `reset(options={"x0": state})` sets the start. `info["state"]` is the plant's state.
+
+    It runs under `AsyncVectorEnv` with every start method.
     """
     gymnasium("to_gymnasium")
+    forking.require_threads()
     if not isinstance(task, Task):
         raise InputError(f"`task` must be a dc.Task, not a {type(task).__name__}.")
     if terminate is not None and not callable(terminate):

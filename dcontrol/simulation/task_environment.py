@@ -13,6 +13,8 @@ from ..eager import Array, Flat, jit
 from ..errors import InputError
 from ..model import sampled
 from ..model.task import Episode, Task
+from . import forking
+from .remote_environment import prepare_workers
 from .rollout import finite_and_bounded
 
 
@@ -28,10 +30,12 @@ class TaskEnvironment(gymnasium.Env):
         self.action_space = gymnasium.spaces.Box(low, high)
         self.observation_space = gymnasium.spaces.Box(-np.inf, np.inf, (len(self.outputs),))
         self._running, self._steps = False, 0
+        prepare_workers()
 
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[np.ndarray, dict[str, Any]]:
+        forking.require_threads()
         super().reset(seed=seed)
         options, n = options or {}, len(self.task.plant.states)
         checks.known(options, ("x0",), "options")
@@ -44,6 +48,7 @@ class TaskEnvironment(gymnasium.Env):
         return self._observed(np.asarray(y))
 
     def step(self, action: Any) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
+        forking.require_threads()
         if not self._running:
             raise InputError("No episode is running: call `reset` before `step`.")
         signals, size = self.task.plant.signals, len(self._state)
@@ -56,6 +61,9 @@ class TaskEnvironment(gymnasium.Env):
         ended = not alive or bool(self.terminate and self.terminate(info["state"]))
         self._running = bool(alive)
         return observation, -float(cost), ended, self._steps >= self.task.horizon, info
+
+    def close(self) -> None:
+        prepare_workers()  # For an environment that was made before the vector of them.
 
     def _noise(self, deviation: np.ndarray) -> np.ndarray:
         return deviation * self.np_random.standard_normal(len(deviation))
