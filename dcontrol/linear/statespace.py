@@ -1,27 +1,73 @@
 """Linear time-invariant systems in either time domain."""
 
+import functools
 import math
-from fractions import Fraction
-from typing import Any
+from typing import Any, cast
 
 import equinox as eqx
 import numpy as np
 from jaxtyping import Complex, Float
+from numpy.typing import ArrayLike
 
 from .. import checks
 from ..eager import Array, is_concrete, precise
 from ..errors import InputError
-from . import matrices, norms
+from . import connections, foreign, matrices, norms
+from .companion import companion
+from .connections import Realization
 from .dense import hold_integral, module
+from .foreign import Names
 
-Names = tuple[str, ...] | None
+
+class LinearSystem(eqx.Module):
+    """The connections. A partner is a system, python-control's too, or a number or matrix."""
+
+    __array_ufunc__ = None  # So that `matrix * system` comes to __rmul__.
+
+    def series(self, other: object) -> "StateSpace":
+        """This system, followed by `other`."""
+        return _fitting(self, other, _shape(self)[0]) * self
+
+    def __mul__(self, other: object) -> "StateSpace":
+        inputs = _shape(self)[1]
+        first = _fitting(self, other, inputs)
+        if (outputs := _shape(first)[0]) != inputs:
+            raise InputError(f"A system with {outputs} outputs cannot feed one with {inputs} inputs.")
+        dt, delay = _common_dt(self, first), _base(self).delay + _base(first).delay
+        return _system(connections.series(_form(self), _form(first)), dt, delay)
+
+    def __rmul__(self, other: object) -> "StateSpace":
+        return self.series(other)
+
+    def __neg__(self) -> "StateSpace":
+        return -1 * self
+
+    def __add__(self, other: object) -> "StateSpace":
+        second = _fitting(self, other, _shape(self)[1])
+        if _shape(second) != _shape(self):
+            raise InputError(
+                f"Systems of shapes {_shape(self)} and {_shape(second)} cannot be added."
+            )
+        dt, delay = _common_dt(self, second), _base(self).delay
+        if _base(second).delay == delay:
+            return _system(connections.parallel(_form(self), _form(second)), dt, delay)
+        return _system(connections.parallel(_undelayed(self), _undelayed(second)), dt)
+
+    __radd__ = __add__
+
+    def __sub__(self, other: object) -> "StateSpace":
+        return self + -_fitting(self, other, _shape(self)[1])
+
+    def __rsub__(self, other: object) -> "StateSpace":
+        return -self + other
 
 
-class StateSpace(eqx.Module):
+class StateSpace(LinearSystem):
     """`x' = A x + B u(t - delay)`, `y = C x + D u(t - delay)`.
 
     With `dt=None`, `x'` is dx/dt; otherwise it is the state `dt` seconds later. `a * b` is the
-    series connection in which `b` acts first, and `a + b` the parallel one.
+    series connection in which `b` acts first, and `a + b` the parallel one. A static gain
+    with no `dt` and no delay belongs to either time domain.
     """
 
     A: Float[Array, "n n"]
@@ -33,8 +79,6 @@ class StateSpace(eqx.Module):
     states: Names = eqx.field(static=True)
     inputs: Names = eqx.field(static=True)
     outputs: Names = eqx.field(static=True)
-
-    __array_ufunc__ = None  # So that `matrix * system` comes to __rmul__.
 
     def __init__(
         self,
@@ -122,169 +166,188 @@ class StateSpace(eqx.Module):
         """
         if not self.delay:
             return self
-        if self.dt is not None:
-            count = checks.samples(self.delay, self.dt)
-            line = StateSpace(np.eye(count, k=-1), np.eye(count, 1), np.eye(count)[-1], dt=self.dt)
-        elif sections is None:
-            raise InputError(
-                "A delay in continuous time has no finite model. Use `sample(dt)` first."
-            )
-        else:
-            line = math.prod([_all_pass(self.delay / sections)] * sections)
-        eye = np.eye(self.B.shape[1])
-        line = StateSpace(*(np.kron(M, eye) for M in _parts(line)), dt=self.dt)
-        return StateSpace(*_parts(self), dt=self.dt) * line
+        A, B, C, D, _ = _undelayed(self, sections)
+        return StateSpace(A, B, C, D, dt=self.dt, inputs=self.inputs, outputs=self.outputs)
 
-    def series(self, other: Any) -> "StateSpace":
-        """This system, followed by `other`."""
-        return self._fitting(other, self.C.shape[0]) * self
-
-    def feedback(self, other: Any = 1, sign: int = -1) -> "StateSpace":
+    def feedback(self, other: object = 1, sign: int = -1) -> "StateSpace":
         """The closed loop `y = self(u + sign * other(y))`."""
         if sign not in (1, -1):
             raise InputError(f"`sign` must be 1 or -1, not {sign!r}.")
         (p, m), forward = self.D.shape, self.absorb_delay()
-        back = sign * self._fitting(other, p).absorb_delay()
-        if back.D.shape != (m, p):
+        partner = _fitting(self, other, p)
+        back, dt = sign * _system(_undelayed(partner), partner.dt), _common_dt(self, partner)
+        if _shape(back) != (m, p):
             raise InputError(f"`other` must have {p} inputs and {m} outputs to close this loop.")
-        A, B, C, D = _parts(back * forward)
+        A, B, C, D = _parts(as_statespace(back * forward, "other * self"))
         xp = module(A, D)
         around = np.eye(m, dtype=D.dtype) - D
         if xp is np and np.linalg.matrix_rank(around) < m:
             raise InputError("The loop has no solution: its feedthrough around the loop is 1.")
         through = xp.linalg.inv(around)
-        out = xp.pad(forward.C, ((0, 0), (len(back.A), 0))) + forward.D @ through @ C
-        return StateSpace(A + B @ through @ C, B @ through, out, forward.D @ through, dt=self.dt)
-
-    def _fitting(self, other: Any, size: int) -> "StateSpace":
-        """`other` as a system in this time domain. A number is that times the identity."""
-        if not (isinstance(other, StateSpace) or hasattr(other, "isctime")):
-            gain = checks.real(other, "other")
-            gain = (
-                gain * np.eye(size, dtype=gain.dtype)
-                if gain.ndim == 0
-                else matrices.matrix(gain, "other")
-            )
-            p, m = gain.shape
-            return StateSpace(
-                np.zeros((0, 0)), np.zeros((0, m)), np.zeros((p, 0)), gain, dt=self.dt
-            )
-        other = as_statespace(other, "other")
-        if (self.dt is None) != (other.dt is None) or not math.isclose(self.dt or 0, other.dt or 0):
-            raise InputError(
-                f"Systems with dt = {self.dt} and dt = {other.dt} cannot be connected. "
-                "Use `sample(dt)` on the continuous one."
-            )
-        return other
-
-    def __mul__(self, other: Any) -> "StateSpace":
-        other = self._fitting(other, self.B.shape[1])
-        if other.C.shape[0] != self.B.shape[1]:
-            raise InputError(
-                f"A system with {len(other.C)} outputs cannot feed one with {len(self.B.T)} inputs."
-            )
-        A, B, C, D, a, b, c, d = matrices.common_precision(*_parts(self), *_parts(other))
-        xp = module(A)
-        whole = xp.vstack([xp.hstack([A, B @ c]), xp.pad(a, ((0, 0), (len(A), 0)))])
-        into, out = xp.vstack([B @ d, b]), xp.hstack([C, D @ c])
-        return StateSpace(whole, into, out, D @ d, dt=self.dt, delay=self.delay + other.delay)
-
-    def __rmul__(self, other: Any) -> "StateSpace":
-        return self.series(other)
-
-    def __neg__(self) -> "StateSpace":
-        return -1 * self
-
-    def __add__(self, other: Any) -> "StateSpace":
-        first, other = self, self._fitting(other, self.B.shape[1])
-        if other.D.shape != self.D.shape:
-            raise InputError(
-                f"Systems of shapes {self.D.shape} and {other.D.shape} cannot be added."
-            )
-        if other.delay != self.delay:
-            first, other = self.absorb_delay(), other.absorb_delay()
-        A, B, C, D, a, b, c, d = matrices.common_precision(*_parts(first), *_parts(other))
-        xp = module(A)
-        whole = xp.vstack([xp.pad(A, ((0, 0), (0, len(a)))), xp.pad(a, ((0, 0), (len(A), 0)))])
-        into, out = xp.vstack([B, b]), xp.hstack([C, c])
-        return StateSpace(whole, into, out, D + d, dt=self.dt, delay=first.delay)
-
-    __radd__ = __add__
-
-    def __sub__(self, other: Any) -> "StateSpace":
-        return self + -self._fitting(other, self.B.shape[1])
-
-    def __rsub__(self, other: Any) -> "StateSpace":
-        return -self + other
+        out = xp.pad(forward.C, ((0, 0), (len(A) - len(forward.A), 0))) + forward.D @ through @ C
+        return StateSpace(A + B @ through @ C, B @ through, out, forward.D @ through, dt=dt)
 
     def __repr__(self) -> str:
         blocks = "".join(f"\n{name} =\n{M}" for name, M in zip("ABCD", _parts(self), strict=True))
         return f"StateSpace(dt={self.dt}, delay={self.delay:g}){blocks}"
 
 
-def _parts(system: Any) -> tuple[Any, Any, Any, Any]:
+class Improper(LinearSystem):
+    """`base + rising[0] s + rising[1] s^2 + ...`, with z for s if it is sampled, as an ideal PID is.
+
+    It has the `dt` and the delay of `base`. Connections give a `StateSpace` once they are proper.
+    """
+
+    base: StateSpace
+    rising: tuple[Float[Array, "p m"], ...]
+
+    def proper(self, name: str = "This system") -> StateSpace:
+        """Raises, unless the coefficients are traced: then it is NaN if any of `rising` is not 0."""
+        if is_concrete(self.rising):
+            remedy = "add a fast pole" if self.base.dt is None else "delay it"
+            raise InputError(
+                f"{name} is improper: a numerator's degree is above its denominator's by "
+                f"{len(self.rising)}. Put it in series with the plant first, or {remedy}."
+            )
+        xp = module(*self.rising)
+        spoilt = xp.where(xp.stack(self.rising).any(), xp.nan, 0)
+        A, B, C, D = (M + spoilt.astype(M.dtype) for M in _parts(self.base))
+        return StateSpace(A, B, C, D, dt=self.base.dt, delay=self.base.delay)
+
+    def frequency_response(self, frequencies: ArrayLike) -> Complex[Array, "*k p m"]:
+        """The complex gain at each frequency in rad/s, the delay included."""
+        w, dt = checks.real(frequencies, "frequencies"), self.base.dt
+        xp, s, batch = module(w, *self.rising), 1j * w[..., None, None], (None,) * w.ndim
+        point = s if dt is None else xp.exp(s * dt)
+        lead = sum(P[batch] * point ** (k + 1) for k, P in enumerate(self.rising))
+        return self.base.frequency_response(w) + lead * xp.exp(-s * self.base.delay)
+
+    def __getattr__(self, name: str) -> Any:
+        if name in ("dt", "delay", "poles", "states", "inputs", "outputs"):
+            return getattr(self.base, name)
+        if name in (*"ABCD", "sample", "feedback", "absorb_delay", "h2_norm", "hinf_norm"):
+            return getattr(self.proper(), name)
+        raise AttributeError(name)
+
+    def __repr__(self) -> str:
+        variable = "s" if self.base.dt is None else "z"
+        terms = "".join(f"{variable}^{k + 1} *\n{P} +\n" for k, P in enumerate(self.rising))
+        return f"Improper:\n{terms}{self.base!r}"
+
+
+def _base(system: LinearSystem) -> StateSpace:
+    return system.base if isinstance(system, Improper) else cast(StateSpace, system)
+
+
+def _shape(system: LinearSystem) -> tuple[int, int]:
+    return _base(system).D.shape
+
+
+def _form(system: LinearSystem) -> Realization:
+    """The system's matrices, without its delay."""
+    return Realization(*_parts(_base(system)), system.rising if isinstance(system, Improper) else ())
+
+
+def _undelayed(system: LinearSystem, sections: int | None = None) -> Realization:
+    """The system's matrices, with its delay as states."""
+    base, inputs = _base(system), _shape(system)[1]
+    if not base.delay:
+        return _form(system)
+    if base.dt is not None:
+        line = _delay_line(checks.samples(base.delay, base.dt), inputs)
+    elif sections is None:
+        raise InputError("A delay in continuous time has no finite model. Use `sample(dt)` first.")
+    else:
+        one = functools.reduce(connections.series, [_all_pass(base.delay / sections)] * sections)
+        A, B, C, D = (np.kron(M, np.eye(inputs)) for M in one[:4])
+        line = Realization(A, B, C, D)
+    return connections.series(_form(system), line)
+
+
+def _fitting(system: LinearSystem, other: object, size: int) -> StateSpace:
+    """`other` as a partner for `system`. A number is that times the identity."""
+    if isinstance(other, LinearSystem):
+        return cast(StateSpace, other)
+    if foreign.is_system(other):
+        form, dt, _ = foreign.read(other, "other", unspecified=_base(system).dt)
+        return _system(form, dt)
+    gain = checks.real(other, "other")
+    gain = gain * np.eye(size, dtype=gain.dtype) if gain.ndim == 0 else matrices.matrix(gain, "other")
+    p, m = gain.shape
+    return StateSpace(np.zeros((0, 0)), np.zeros((0, m)), np.zeros((p, 0)), gain)
+
+
+def is_timeless(system: LinearSystem) -> bool:
+    """Whether it is a static gain that belongs to either time domain."""
+    return isinstance(system, StateSpace) and not (len(system.A) or system.dt or system.delay)
+
+
+def _common_dt(one: LinearSystem, other: LinearSystem) -> float | None:
+    first, second = _base(one).dt, _base(other).dt
+    if is_timeless(one) or is_timeless(other):
+        return first or second
+    if not math.isclose(first or 0, second or 0):
+        raise InputError(
+            f"Systems with dt = {first} and dt = {second} cannot be connected. "
+            "Use `sample(dt)` on the continuous one."
+        )
+    return first
+
+
+def _parts(system: StateSpace) -> tuple[Array, Array, Array, Array]:
     return system.A, system.B, system.C, system.D
 
 
-def _all_pass(delay: float) -> StateSpace:
+def _delay_line(samples: int, signals: int) -> Realization:
+    """A shift register for each signal, with the newest values first."""
+    n = samples * signals
+    out = np.eye(signals, n, n - signals)
+    return Realization(np.eye(n, k=-signals), np.eye(n, signals), out, np.zeros((signals, signals)))
+
+
+def _all_pass(delay: float) -> Realization:
     """The Pade approximant of order 8, as a lossless ladder, which is well conditioned."""
     odd = 2.0 * np.arange(8) + 1
     coupling = 1 / np.sqrt(odd[1:] * odd[:-1])
     # The continued fraction of tanh(s * delay / 2) gives the system in the variable 1/s.
     A = (np.diag(coupling, 1) - np.diag(coupling, -1) - np.diag(np.eye(8)[0])) * delay / 2
     inverse, b = np.linalg.inv(A), np.eye(8)[0] * math.sqrt(delay)
-    return StateSpace(inverse, inverse @ b, b @ inverse, 1 + b @ inverse @ b)
+    return _form(StateSpace(inverse, inverse @ b, b @ inverse, 1 + b @ inverse @ b))
 
 
-def tf(num: Any, den: Any, *, dt: float | None = None, delay: float = 0) -> StateSpace:
-    """The system `num / den`, with coefficients from the highest power of s, or of z, down."""
+def tf(num: ArrayLike, den: ArrayLike, *, dt: float | None = None, delay: float = 0) -> StateSpace:
+    """The system `num / den`, with coefficients from the highest power of s, or of z, down.
+
+    Common factors are kept. If `num` has the higher degree, the result is an `Improper` system,
+    which can be connected to others until the whole is proper.
+    """
     num, den = (checks.real(c, name).reshape(-1) for c, name in ((num, "num"), (den, "den")))
-    if known := is_concrete((num, den)):
-        num, den = np.trim_zeros(np.asarray(num), "f"), np.trim_zeros(np.asarray(den), "f")
-    if not len(den):
-        raise InputError("`den` must have a coefficient that is not zero.")
-    if len(num) > len(den):
-        raise InputError(
-            "`num` has a higher degree than `den`, so the system is improper. Add a fast pole."
-        )
-    xp, n = module(num, den), len(den) - 1
-    num = xp.pad(num, (n + 1 - len(num), 0))
-    # Fast sampling puts poles near z = 1, where powers of z - 1 keep digits that those of z lose.
-    about_one = known and dt is not None and n > 0 and -den[1] / den[0] > n / 2
-    if about_one:
-        num, den = _about_one(num), _about_one(den)
-    num, den = num / den[0], den / den[0]
-    A = np.eye(n, k=-1) + np.eye(n) * about_one - np.eye(n, 1) * den[None, 1:]
-    C = (num[1:] - num[0] * den[1:])[None]
-    return StateSpace(A.astype(C.dtype), np.eye(n, 1), C, num[0], dt=dt, delay=delay)
+    return _system(companion(num, den, dt is not None), dt, delay)
 
 
-def _about_one(coefficients: np.ndarray) -> np.ndarray:
-    """The same polynomial in powers of z - 1, computed exactly."""
-    exact, n = [Fraction(float(c)) for c in coefficients], len(coefficients) - 1
-    shifted = [sum(c * math.comb(n - i, k) for i, c in enumerate(exact)) for k in range(n, -1, -1)]
-    return np.array(shifted, float)
+def _system(form: Realization, dt: float | None, delay: float = 0, **names: Names) -> StateSpace:
+    """A `StateSpace`, or an `Improper` that stands in for one until its matrices are needed."""
+    A, B, C, D, rising = form
+    while rising and is_concrete(rising) and not rising[-1].any():
+        rising = rising[:-1]
+    proper = StateSpace(A, B, C, D, dt=dt, delay=delay, **names)
+    if not rising:
+        return proper
+    if dt is not None and (spare := checks.samples(delay, dt) - len(rising)) >= 0:
+        line = _delay_line(len(rising), D.shape[1])  # The delay makes up for the lead.
+        return _system(connections.series(form._replace(rising=rising), line), dt, spare * dt)
+    return cast(StateSpace, Improper(proper, rising))
 
 
-def as_statespace(system: Any, name: str) -> StateSpace:
-    """`system` itself, or a python-control system as a `StateSpace`."""
-    if isinstance(system, StateSpace):
-        return system
-    if not hasattr(system, "isctime"):
-        raise InputError(
-            f"`{name}` must be a dc.StateSpace, a dc.tf or a python-control system, "
-            f"not a {type(system).__name__}."
-        )
-    if system.dt is True:
-        raise InputError(f"`{name}` is sampled but has no sample time. Give it a `dt` in seconds.")
-    dt = system.dt or None
-    if hasattr(system, "den") and system.issiso():
-        return tf(system.num[0][0], system.den[0][0], dt=dt)
-    if not hasattr(system, "A"):
-        if not hasattr(system, "to_ss"):
-            raise InputError(f"`{name}` must be linear, with a state-space form.")
-        system = system.to_ss()
-    names: Any = {
-        k: tuple(getattr(system, f"{k[:-1]}_labels")) for k in ("states", "inputs", "outputs")
-    }
-    return StateSpace(*_parts(system), dt=dt, **names)
+def as_system(system: object, name: str) -> StateSpace:
+    """`system` itself, or a python-control system as one of ours. It may be `Improper`."""
+    if isinstance(system, LinearSystem):
+        return cast(StateSpace, system)
+    form, dt, names = foreign.read(system, name)
+    return _system(form, dt, **names)
+
+
+def as_statespace(system: object, name: str) -> StateSpace:
+    """`as_system`, for a caller that needs it to be proper."""
+    found = as_system(system, name)
+    return found.proper(f"`{name}`") if isinstance(found, Improper) else found

@@ -100,7 +100,7 @@ def test_norms_are_differentiable_through_the_hold(norm, x64):
 
 def test_bad_input():
     with pytest.raises(dc.InputError, match="improper"):
-        dc.tf([1, 0], [1])
+        dc.tf([1, 0], [1]).sample(0.1)
     with pytest.raises(dc.InputError, match="cannot be connected"):
         stable(0) * stable(1, dt=0.1)
     with pytest.raises(dc.InputError, match="multiple of `dt`"):

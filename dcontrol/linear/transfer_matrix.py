@@ -1,0 +1,239 @@
+"""The realisation of a matrix of transfer functions, by Gilbert's method for repeated poles.
+
+Each entry is realised alone. The copies of an unstable or marginal pole that several entries have
+are then split off, and merged to as many states as the rank of their Hankel matrix: the pole's
+McMillan degree. If an entry cancels that pole, a hidden mode is added for it.
+
+The exception is a matrix over one common denominator that is as long as the McMillan degree or
+longer. That is the characteristic polynomial of a state-space model, whose entries cancel every
+mode that they do not see. It gets exactly the roots of that denominator as its modes.
+"""
+
+import functools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import scipy.linalg
+from scipy.sparse.csgraph import connected_components
+
+from .companion import companion
+from .connections import Realization, parallel
+from .frequency import EPS, Matrices, balanced, eigenvalues
+
+_ROUNDING = 100 * EPS
+"""The relative error of a coefficient that has been through a few products and sums."""
+
+_TOLERANCES = (1e-11, 1e-4)
+"""The least and the most, relative to the gain near a pole, that may be put down to rounding."""
+
+
+class _Entry(NamedTuple):
+    row: int
+    column: int
+    den: np.ndarray
+    system: Realization
+    roots: np.ndarray
+
+
+class _Pole(NamedTuple):
+    """Roots that rounding cannot tell apart, with their conjugates."""
+
+    label: int
+    place: complex
+    radius: float
+    """A circle of this radius about `place` is clear of these roots and of all others."""
+    hidden: complex
+    """Where a hidden mode goes: the least stable root, or the boundary if rounding reaches that."""
+    stable: bool
+
+
+def realize(
+    num: Sequence[Sequence[np.ndarray]], den: Sequence[Sequence[np.ndarray]], sampled: bool
+) -> Realization:
+    """`num[i][j] / den[i][j]` is the transfer from input j to output i."""
+    shape, entries = (len(num), len(num[0])), []
+    for i, j in np.ndindex(shape):
+        written = np.trim_zeros(den[i][j], "f")
+        form = companion(num[i][j], written, sampled)
+        form = Realization(*balanced(Matrices(*form[:4])), form.rising)
+        entries.append(_Entry(i, j, written / written[0], form, eigenvalues(form.A)))
+    dynamic = [entry for entry in entries if len(entry.roots)]
+    blocks = []
+    if len(dynamic) > 1:
+        poles = _Poles(dynamic, shape, sampled)
+        entries = [entry for entry in entries if not len(entry.roots)]
+        rest, blocks = poles.merged()
+        entries += rest
+    return functools.reduce(parallel, [*(_placed(entry, shape) for entry in entries), *blocks])
+
+
+def _placed(entry: _Entry, shape: tuple[int, int]) -> Realization:
+    """The entry as a system of the whole matrix's shape."""
+    A, B, C, D, rising = entry.system
+    out, into = np.eye(shape[0])[:, [entry.row]], np.eye(shape[1])[[entry.column]]
+    return Realization(A, B @ into, out @ C, out @ D @ into, tuple(out @ P @ into for P in rising))
+
+
+def _conditioning(den: np.ndarray, points: np.ndarray) -> np.ndarray:
+    """The size of a polynomial's terms over that of their sum."""
+    with np.errstate(all="ignore"):
+        return np.polyval(np.abs(den), np.abs(points)) / (np.abs(np.polyval(den, points)) + 1e-300)
+
+
+def _about_zero(entry: _Entry) -> np.ndarray:
+    """Which roots are a multiple root at 0, scattered by errors of the size of the next root."""
+    sizes = np.abs(entry.roots)
+    ordered = np.append(np.sort(sizes), 1.0)
+    for count in range(len(sizes), 0, -1):
+        small = entry.roots[sizes <= ordered[count - 1]]
+        if ordered[count] and np.abs(np.poly(small / ordered[count])[1:]).max() <= 10 * _ROUNDING:
+            return sizes <= ordered[count - 1]
+    return np.zeros(len(sizes), bool)
+
+
+class _Poles:
+    """The roots of all the entries' denominators, grouped into the poles that they stand for."""
+
+    def __init__(self, entries: list[_Entry], shape: tuple[int, int], sampled: bool) -> None:
+        self.entries, self.shape, self.sampled = entries, shape, sampled
+        roots = np.concatenate([entry.roots for entry in entries])
+        self.roots = roots = roots.real + 1j * np.abs(roots.imag)
+        self.owners = np.repeat(np.arange(len(entries)), [len(entry.roots) for entry in entries])
+        self.at_zero = np.concatenate([_about_zero(entry) for entry in entries]) & (not sampled)
+        distinct, first, index = np.unique(roots, return_index=True, return_inverse=True)
+        same = np.abs(distinct[:, None] - distinct[None]) <= 1e-9 * np.abs(distinct[None] - sampled)
+        same |= self.at_zero[first, None] & self.at_zero[None, first]
+        for k, owner in enumerate(self.owners[first]):
+            same[k] |= self._reaches(entries[owner].den, distinct[k], distinct)
+        self.labels = connected_components(same, directed=False)[1][index]
+
+    @staticmethod
+    def _reaches(den: np.ndarray, root: complex, places: np.ndarray) -> np.ndarray:
+        """Whether rounding the coefficients could move this root to each place."""
+        way = root + (places[:, None] - root) * np.array([[0.29, 0.61, 1.0]])
+        return (_conditioning(den, way) * _ROUNDING >= 1).all(1)
+
+    def _pole(self, label: int) -> _Pole:
+        own = self.labels == label
+        roots, others = self.roots[own], self.roots[~own]
+        place = complex(roots.mean())
+
+        def reaches(target: complex) -> bool:
+            return self.at_zero[own].any() or any(
+                self._reaches(self.entries[owner].den, root, np.array([target]))[0]
+                for owner, root in zip(self.owners[own], roots, strict=True)
+            )
+
+        if place.imag <= 2 * np.abs(roots - place).max() or reaches(place.real):
+            place = complex(place.real)
+        gaps = np.abs(np.append(others, [place.conjugate()] * (place.imag > 0)) - place)
+        radius = gaps.min() / 2 if len(gaps) else 1.0
+        if not len(gaps) and abs(place) and not self.at_zero[own].any():
+            radius = abs(place)
+        edge = np.exp(1j * np.angle(place)) if self.sampled else 1j * place.imag
+        marginal = reaches(edge)
+        outwards = np.abs(roots) - 1 if self.sampled else roots.real
+        stable = not marginal and outwards.max() < 0
+        hidden = edge if marginal else roots[outwards.argmax()]
+        return _Pole(label, place, radius, complex(hidden), stable)
+
+    def _split(self, entry: _Entry, pole: _Pole) -> tuple[Matrices, _Entry]:
+        """The entry's partial fraction at this pole, and the entry without it."""
+
+        def belongs(real: float, imaginary: float) -> bool:
+            nearest = np.abs(self.roots - complex(real, abs(imaginary))).argmin()
+            return self.labels[nearest] == pole.label
+
+        A, B, C, D, rising = entry.system
+        shift = np.eye(len(A)) * self.sampled  # Keeps the digits of poles near z = 1.
+        T, Z, k = scipy.linalg.schur(  # pyright: ignore[reportAssignmentType]
+            A - shift, sort=lambda real, imaginary: belongs(real + self.sampled, imaginary)
+        )
+        X = np.zeros((k, len(A) - k))
+        if X.size:
+            X = scipy.linalg.solve_sylvester(T[:k, :k], -T[k:, k:], -T[:k, k:])
+        T, B, C = T + shift, Z.T @ B, C @ Z
+        rest = Realization(T[k:, k:], B[k:], C[:, :k] @ X + C[:, k:], D, rising)
+        return Matrices(T[:k, :k], B[:k] - X @ B[k:], C[:, :k], 0 * D), entry._replace(system=rest)
+
+    def _least(self, pole: _Pole, parts: dict[int, Matrices], common: bool) -> tuple[Realization, int]:
+        """The minimal realisation of the partial fractions, and the most that one entry cancels."""
+        around = pole.place + pole.radius * np.exp(1j * np.array([0.4, 1.7, 2.9]))
+        gains, conditioning = np.zeros(self.shape), np.zeros(self.shape)
+        for k in parts:
+            i, j, den, (A, B, C, *_), _ = self.entries[k]
+            values = [(C @ np.linalg.solve(s * np.eye(len(A)) - A, B)).item() for s in around]
+            gains[i, j], conditioning[i, j] = np.abs(values).max(), _conditioning(den, around).max()
+        # Units must not decide a rank, so each row and column is scaled by its gain near the pole.
+        rows = np.where(gains.any(1), gains.max(1), 1)[:, None]
+        columns = np.where(gains.any(0), (gains / rows).max(0), 1)[None]
+        # From a state-space model, a numerator is the difference of two denominators.
+        noise = _ROUNDING * conditioning * (gains + common) / rows / columns
+        tolerance = np.clip(noise.max(), *_TOLERANCES)
+        depth, cancelled, placed = max(len(part.A) for part in parts.values()), 0, []
+        for k, part in parts.items():
+            entry = self.entries[k]
+            sizes = scipy.linalg.svdvals(np.matmul(*_hankel_factors(part, pole, depth)))
+            own = np.clip(_ROUNDING * conditioning[entry.row, entry.column], *_TOLERANCES)
+            seen = int((sizes > own * gains[entry.row, entry.column]).sum())
+            cancelled = max(cancelled, len(part.A) - seen)
+            placed.append(_placed(entry._replace(system=Realization(*part)), self.shape))
+        A, B, C, D, _ = functools.reduce(parallel, placed)
+        sees, reaches = _hankel_factors(Matrices(A, B / columns, C / rows, D), pole, depth)
+        U, sizes, V = np.linalg.svd(sees @ reaches, full_matrices=False)
+        kept = sizes > tolerance
+        left = (U[:, kept] / np.sqrt(sizes[kept])[None]).T @ sees
+        right = reaches @ (V[kept].T / np.sqrt(sizes[kept])[None])
+        centre = pole.place.real
+        A = left @ (A - centre * np.eye(len(A))) @ right + centre * np.eye(len(left))
+        return Realization(A, left @ B, C @ right, D), cancelled
+
+    def merged(self) -> tuple[list[_Entry], list[Realization]]:
+        """What is left of the entries, and the blocks that hold the poles that they shared."""
+        first = self.entries[0].den
+        common = all(
+            len(entry.den) == len(first) and np.allclose(entry.den, first, _ROUNDING, 0)
+            for entry in self.entries
+        )
+        return (common and self._merged(True)) or self._merged(False) or (self.entries, [])
+
+    def _merged(self, characteristic: bool) -> tuple[list[_Entry], list[Realization]] | None:
+        """None if the common denominator proves too short to be the `characteristic` polynomial."""
+        rest, blocks = list(self.entries), []
+        for label in np.unique(self.labels):
+            owners = np.unique(self.owners[self.labels == label]).tolist()
+            if len(owners) == 1 or ((pole := self._pole(label)).stable and not characteristic):
+                continue
+            parts = {}
+            for k in owners:
+                parts[k], rest[k] = self._split(rest[k], pole)
+            block, hidden = self._least(pole, parts, characteristic)
+            if characteristic:
+                hidden = max(len(part.A) for part in parts.values()) - len(block.A)
+            if hidden < 0:
+                return None
+            blocks += [block, *_hidden_modes(pole, hidden, self.shape)]
+        return rest, blocks
+
+
+def _hankel_factors(part: Matrices, pole: _Pole, depth: int) -> tuple[np.ndarray, np.ndarray]:
+    """The observability and controllability matrices, in the variable (s - place) / radius."""
+    A, B, C, _ = part
+    shifted = A - pole.place.real * np.eye(len(A))
+    if pole.place.imag:  # The same steps, in real arithmetic, for a conjugate pair.
+        turn = shifted / pole.place.imag
+        step = (turn @ turn + np.eye(len(A))) * pole.place.imag / (2 * pole.radius)
+        powers = [np.linalg.matrix_power(step, k // 2) for k in range(depth)]
+        powers = [M @ turn if k % 2 else M for k, M in enumerate(powers)]
+    else:
+        powers = [np.linalg.matrix_power(shifted / pole.radius, k) for k in range(depth)]
+    return np.vstack([C @ M for M in powers]), np.hstack([M @ B for M in powers]) / pole.radius
+
+
+def _hidden_modes(pole: _Pole, count: int, shape: tuple[int, int]) -> list[Realization]:
+    """So many states at the pole, which no input reaches and no output sees."""
+    real, imaginary = pole.hidden.real, pole.hidden.imag
+    A = np.array([[real, imaginary], [-imaginary, real]] if pole.place.imag else [[real]])
+    mode = Realization(A, np.zeros((len(A), shape[1])), np.zeros((shape[0], len(A))), np.zeros(shape))
+    return [mode] * -(-count // len(A))
