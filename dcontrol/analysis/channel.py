@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..linear.frequency import EPS, Matrices, Response, between, near_axis, peak, zeros
+from ..linear.frequency import EPS, Response, between, peak
 
 _SMALLEST_FACTOR = 1e-10
 """A gain limit below this is an integrator's 0, blurred by rounding."""
@@ -51,8 +51,7 @@ class Opened:
         self.half, self.loop = half, loop
         self.base = loop or half
         if loop is None and half is not None:
-            A, B, C, D = half.system
-            self._rest = Response(Matrices(A, B, C, D - 0.5), half.dt)
+            self._rest = half.plus(-0.5)
 
     def with_noise(self, v: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """L, and a bound on its relative rounding error."""
@@ -68,19 +67,13 @@ def _proposals(opened: Opened) -> np.ndarray:
     """Values of v that include all where L is real or of size 1."""
     assert opened.base is not None
     try:
-        A, B, C, _ = system = (opened.half or opened.base).on_axis
+        if opened.half is None:
+            found = opened.base.real_frequencies(), opened.base.level_frequencies(1.0)
+        else:  # |L| = 1 exactly where G is imaginary.
+            found = opened.half.real_frequencies(), opened.half.imaginary_frequencies()
     except np.linalg.LinAlgError:  # A closed-loop pole at exactly z = -1.
         return np.zeros(0)
-    n = len(A)
-    mirror = np.zeros((2 * n, 2 * n))
-    mirror[:n, :n], mirror[n:, n:] = A, -A
-    into = np.concatenate([B, B])
-    real = zeros(mirror, into, np.concatenate([C, C], 1), np.zeros((1, 1)))
-    if opened.half is None:
-        return np.concatenate([near_axis(real), opened.base.level_frequencies(1.0)])
-    # |L| = 1 exactly where G is imaginary.
-    unit = zeros(mirror, into, np.concatenate([C, -C], 1), 2 * system.D)
-    return near_axis(np.concatenate([real, unit]))
+    return np.concatenate(found)
 
 
 def _signs(L: np.ndarray) -> np.ndarray:

@@ -8,13 +8,28 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from ..errors import InputError
-from ..linear.frequency import Matrices, Response, between, is_stable, largest_gain
+from ..linear.frequency import Matrices, Response, between, largest_gain, less_identity
+from ..linear.large import MOST_CORE_STATES, Delayed, Dense, LargeResponse, LargeSystem
 from ..linear.statespace import StateSpace
 from .channel import Channel, Opened, channel
 from .disk import multiloop_disk
 
-_MOST_STATES = 2000
+_MOST_STATES = 6500
+_MOST_DENSE_STATES = 2000
 _MOST_DELAY_STATES = 640
+
+
+def check_order(states: float, *, dense: bool = False) -> None:
+    """Refuse a loop whose margins would take too long. Each sample of a delayed signal is a state.
+
+    `dense` says that the states are known not to be mostly delay lines.
+    """
+    if states > (_MOST_DENSE_STATES if dense else _MOST_STATES):
+        raise InputError(
+            f"The loop has {states:.0f} states, a sample of delay on one signal counting as one. "
+            f"Margins take at most {_MOST_STATES} if all but {MOST_CORE_STATES} are delays, and "
+            f"else {_MOST_DENSE_STATES}: reduce the model, or sample it more slowly."
+        )
 
 
 @dataclass(frozen=True)
@@ -38,9 +53,20 @@ class LinearLoop:
     parts: Callable[[], Iterable["LinearLoop"]] | None = field(default=None, repr=False)
     """Where the outputs are too many for `closed`: the same loop, for a few of them at a time."""
 
+    @functools.cached_property
+    def _large(self) -> LargeSystem | None:
+        if self.closed is None:
+            return None
+        check_order(len(self.closed.A))
+        large = LargeSystem.of(self.closed, self.dt)
+        check_order(len(self.closed.A), dense=large is None or isinstance(large.form, Dense))
+        return large
+
     def half(self, signals: Sequence[int]) -> Response:
         """S - I/2 for these signals."""
         assert self.closed is not None
+        if self._large is not None:
+            return LargeResponse(self._large, signals).plus(0.5)
         A, B, C, D = self.closed
         through = D[signals][:, signals] + np.eye(len(signals)) / 2
         return Response(Matrices(A, B[:, signals], C[signals], through), self.dt)
@@ -49,17 +75,21 @@ class LinearLoop:
     def _at_inputs(self) -> Response:
         return self.half(list(range(len(self.input_names))))
 
+    @property
+    def _modes(self) -> Response | Dense | Delayed:
+        return self._at_inputs if self._large is None else self._large.form
+
     @functools.cached_property
     def poles(self) -> np.ndarray:
         if self.closed is None:
             return np.array([complex(math.inf)])
-        return self._at_inputs.poles + (self.dt is not None)
+        return self._modes.poles + (self.dt is not None)
 
     @functools.cached_property
     def stable(self) -> bool:
         if self.closed is None or self.endless:
             return False
-        return is_stable(self._at_inputs.system.A, self._at_inputs.poles, self.dt is not None)
+        return self._modes.stable
 
     @functools.cached_property
     def spectral_radius(self) -> float:
@@ -75,7 +105,7 @@ class LinearLoop:
         if self.closed is None:
             return Opened(None, self.loop)
         half = self._at_inputs if alone else self.half([signal])
-        return Opened(half, self.loop if alone else None)
+        return Opened(half, self.loop if alone and self._large is None else None)
 
     def _channels(self, names: tuple[str, ...], first: int) -> tuple[Channel, ...]:
         if self.closed is None and len(names) > 1:
@@ -106,8 +136,9 @@ class LinearLoop:
         return min(least, multiloop_disk(self._at_inputs))
 
 
-def _closed(loop: Response, names: tuple[str, ...]) -> LinearLoop:
-    A, B, C, D = loop.system
+def _closed(system: StateSpace, names: tuple[str, ...]) -> LinearLoop:
+    A, B, C, D = given = less_identity(system.A, system.B, system.C, system.D, system.dt)
+    loop = Response(given, system.dt)
     eye = np.eye(len(D))
     least = abs(1 + D[0, 0]) if D.size == 1 else np.linalg.svd(eye + D, compute_uv=False)[-1]
     if least < 1e-12:
@@ -124,16 +155,10 @@ def unit_feedback(system: StateSpace) -> LinearLoop:
             f"`loop` must have as many outputs as inputs to be closed, but has {outputs} and "
             f"{inputs}. Put the controller in series with the plant."
         )
-    states = len(system.A) + (0 if system.dt is None else inputs * system.delay / system.dt)
-    if states > _MOST_STATES:
-        raise InputError(
-            f"`loop` has {states:.0f} states, a sample of delay counting as one. Margins take at "
-            f"most {_MOST_STATES}: reduce the model."
-        )
+    check_order(len(system.A) + (0 if system.dt is None else inputs * system.delay / system.dt))
     names = system.inputs or tuple(f"u{i}" for i in range(inputs))
     if system.dt is not None or not system.delay:
-        plain = system.absorb_delay()
-        return _closed(Response.of(plain.A, plain.B, plain.C, plain.D, plain.dt), names)
+        return _closed(system.absorb_delay(), names)
     return _with_true_delay(system, names)
 
 
@@ -152,8 +177,7 @@ def _with_true_delay(system: StateSpace, names: tuple[str, ...]) -> LinearLoop:
                 f"`loop` has gain up to {band:.3g} rad/s, where its delay turns the phase too "
                 "many times to follow. Remove the dynamics that fast, or sample the loop."
             )
-        model = system.absorb_delay(sections=sections)
-        found = _closed(Response.of(model.A, model.B, model.C, model.D, None), names)
+        found = _closed(system.absorb_delay(sections=sections), names)
         found = replace(found, valid_to=band, endless=through >= 1)
         if found.endless:
             return found

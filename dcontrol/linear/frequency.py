@@ -11,10 +11,12 @@ from typing import Any, NamedTuple
 import numpy as np
 import scipy.linalg
 
+from ..eager import Array
 from .dense import lapack, module
 
 EPS = float(np.finfo(float).eps)
 _LARGE = 24
+_PANEL = 48
 
 
 class Matrices(NamedTuple):
@@ -69,6 +71,48 @@ def bilinear(system: Matrices) -> Matrices:
     return Matrices(inverse @ A, inverse @ B, 2 * C @ inverse, D - C @ inverse @ B)
 
 
+def less_identity(A: Array, B: Array, C: Array, D: Array, dt: float | None) -> Matrices:
+    """The matrices as `Response` takes them."""
+    A, B, C, D = (np.array(M, float) for M in (A, B, C, D))
+    A[np.diag_indices(len(A))] -= dt is not None
+    return Matrices(A, B, C, D)
+
+
+def solve_shifted(shifted: np.ndarray, right: np.ndarray) -> np.ndarray:
+    """A batch of solutions, stepping off any pole that a matrix is exactly on."""
+    try:
+        return np.linalg.solve(shifted, right)
+    except np.linalg.LinAlgError:
+        eye, on_pole = np.eye(shifted.shape[1]), np.linalg.slogdet(shifted)[0] == 0
+        shifted[on_pole] += eye * 1e-14j * (np.abs(shifted[on_pole]).max() + 1e-6)
+        shifted[np.linalg.slogdet(shifted)[0] == 0] += eye * 1e-7j
+        return np.linalg.solve(shifted, right)
+
+
+def substitute(T: np.ndarray, B: np.ndarray, points: np.ndarray) -> np.ndarray:
+    """`(point I - T)^-1 B` for an upper triangular T, of shape (states, points, inputs)."""
+    X = np.tile(B.astype(complex), (1, len(points)))
+    for end in range(len(T), 0, -_PANEL):
+        start = max(end - _PANEL, 0)
+        X[start:end] += T[start:end, end:] @ X[end:]
+        for i in reversed(range(start, end)):
+            right = (X[i] + T[i, i + 1 : end] @ X[i + 1 : end]).reshape(len(points), B.shape[1])
+            X[i] = (right / (points - T[i, i] + 1e-300)[:, None]).ravel()
+    return X.reshape(len(T), len(points), B.shape[1])
+
+
+def in_batches(
+    function: Callable[[np.ndarray], tuple[np.ndarray, ...]],
+    points: np.ndarray,
+    width: int,
+    numbers: int = 2**16,
+) -> Any:
+    """`function(points)`, a few at a time: it takes `width` numbers for each, of `numbers` in all."""
+    step = max(numbers // width, 1)
+    parts = [function(points[i : i + step]) for i in range(0, max(len(points), 1), step)]
+    return tuple(map(np.concatenate, zip(*parts, strict=True)))
+
+
 class Response:
     """`G(v) = C (point(v) I - A)^-1 B + D` for `0 <= v <= inf`.
 
@@ -77,12 +121,30 @@ class Response:
     """
 
     def __init__(self, system: Matrices, dt: float | None) -> None:
-        self.system, self.dt = balanced(system), dt
+        self._given, self.dt = system, dt
+
+    @functools.cached_property
+    def system(self) -> Matrices:
+        return balanced(self._given)
+
+    def plus(self, amount: float) -> "Response":
+        """G, with this much of the identity added."""
+        A, B, C, D = self.system
+        other = Response(Matrices(A, B, C, D + amount * np.eye(len(D))), self.dt)
+        other.system = other._given  # It is balanced already.
+        return other
 
     @staticmethod
     def of(A: Any, B: Any, C: Any, D: Any, dt: float | None) -> "Response":
-        A, B, C, D = (np.asarray(M, float) for M in (A, B, C, D))
-        return Response(Matrices(A if dt is None else A - np.eye(len(A)), B, C, D), dt)
+        return Response(less_identity(A, B, C, D, dt), dt)
+
+    def points(self, v: np.ndarray) -> np.ndarray:
+        """s, or z - 1. An infinite s is given as 1."""
+        endless = np.isinf(v)
+        finite = np.where(endless, 0, v)
+        if self.dt is None:
+            return 1j * finite + endless
+        return np.where(endless, -2, 2j * finite / (1 - 1j * finite))
 
     def frequency(self, v: Any) -> Any:
         """In rad/s."""
@@ -98,6 +160,10 @@ class Response:
         """The eigenvalues of A as given."""
         return eigenvalues(self.system.A)
 
+    @property
+    def stable(self) -> bool:
+        return is_stable(self.system.A, self.poles, self.dt is not None)
+
     @functools.cached_property
     def landmarks(self) -> np.ndarray:
         """Values of v at, and to each side of, each pole."""
@@ -109,7 +175,8 @@ class Response:
         return near[near > 0]
 
     @functools.cached_property
-    def _triangular(self) -> tuple[np.ndarray, ...]:
+    def triangular(self) -> tuple[np.ndarray, ...]:
+        """T, Z'B, Z and C, for the Schur form A = Z T Z'."""
         A, B, C, _ = self.system
         real_form: Any = scipy.linalg.schur(A)
         T, Z = scipy.linalg.rsf2csf(*real_form)
@@ -122,35 +189,41 @@ class Response:
             shifted = np.empty((len(points), *A.shape), complex)
             shifted[:] = -A
             shifted.reshape(len(points), -1)[:, :: len(A) + 1] += points[:, None]
-            try:
-                return np.linalg.solve(shifted, B[None].astype(complex))
-            except np.linalg.LinAlgError:  # Exactly on a pole: step off it.
-                on_pole = np.linalg.slogdet(shifted)[0] == 0
-                shifted[on_pole] += np.eye(len(A)) * 1e-14j * (np.abs(A).max() + 1e-6)
-                shifted[np.linalg.slogdet(shifted)[0] == 0] += np.eye(len(A)) * 1e-7j
-                return np.linalg.solve(shifted, B[None].astype(complex))
-        T, B, Z, _ = self._triangular
-        X = np.empty((len(T), len(points) * B.shape[1]), complex)
-        for i in reversed(range(len(T))):
-            right = B[i][None] + (T[i, i + 1 :] @ X[i + 1 :]).reshape(len(points), -1)
-            X[i] = (right / (points - T[i, i] + 1e-300)[:, None]).ravel()
-        return (Z @ X).reshape(len(T), len(points), -1).transpose(1, 0, 2)
+            return solve_shifted(shifted, B[None].astype(complex))
+        T, B, Z, _ = self.triangular
+        X = substitute(T, B, points)
+        return (Z @ X.reshape(len(T), -1)).reshape(X.shape).transpose(1, 0, 2)
 
     def with_noise(self, v: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The values, and the size of the terms that each is the sum of."""
         *_, C, D = self.system
-        endless = np.isinf(v)
-        finite = np.where(endless, 0, v)
+        X = self.states(self.points(v))
         if self.dt is None:
-            X = self.states(1j * finite + endless)
-            X[endless] = 0
-        else:
-            X = self.states(np.where(endless, -2, 2j * finite / (1 - 1j * finite)))
+            X[np.isinf(v)] = 0
         return C @ X + D, np.abs(C) @ np.abs(X) + np.abs(D)
 
     def __call__(self, v: np.ndarray) -> np.ndarray:
         """The values, of shape (len(v), outputs, inputs)."""
         return self.with_noise(v)[0]
+
+    @functools.cached_property
+    def _mirrored(self) -> tuple[np.ndarray, np.ndarray]:
+        """A and B of G(s) beside G(-s)."""
+        A, B, *_ = self.on_axis
+        n = len(A)
+        both = np.zeros((2 * n, 2 * n))
+        both[:n, :n], both[n:, n:] = A, -A
+        return both, np.concatenate([B, B])
+
+    def real_frequencies(self) -> np.ndarray:
+        """Values of v that include all where a scalar G is real."""
+        C = self.on_axis.C
+        return near_axis(zeros(*self._mirrored, np.concatenate([C, C], 1), np.zeros((1, 1))))
+
+    def imaginary_frequencies(self) -> np.ndarray:
+        """Values of v that include all where a scalar G is imaginary."""
+        *_, C, D = self.on_axis
+        return near_axis(zeros(*self._mirrored, np.concatenate([C, -C], 1), 2 * D))
 
     def level_frequencies(self, level: float, scale: np.ndarray | None = None) -> np.ndarray:
         """Values of v that include all where `level` is a singular value of the scaled G."""

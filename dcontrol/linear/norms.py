@@ -10,7 +10,7 @@ from jax import lax
 
 from ..eager import Array, is_eager, precise
 from .dense import product
-from .frequency import Response, is_stable, peak
+from .frequency import Response, peak
 from .lyapunov import stable_solution
 
 
@@ -30,7 +30,7 @@ def _peak(A: Any, B: Any, C: Any, D: Any, dt: float | None) -> tuple[float, floa
     if not all(np.isfinite(M).all() for M in (A, B, C, D)):
         return np.nan, np.nan
     response = Response.of(A, B, C, D, dt)
-    if not is_stable(response.system.A, response.poles, dt is not None):
+    if not response.stable:
         return np.inf, np.nan
     height, place = peak(response)
     return height, response.frequency(place)

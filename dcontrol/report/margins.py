@@ -11,6 +11,7 @@ from ..analysis.channel import Channel
 from ..analysis.linear_loop import LinearLoop
 from ..analysis.result import Margins
 from ..errors import InputError
+from ..linear.frequency import between
 from .figures import BLUE, GREEN, GREY, ORANGE, finished, literal, new_figure
 
 
@@ -24,7 +25,8 @@ def _curve(loop: LinearLoop, index: int) -> tuple[np.ndarray, np.ndarray]:
     marks = marks[(marks > 1e-12) & (marks < (1e12 if loop.dt is None else 1e3))]
     marks = marks if len(marks) else np.ones(1)
     top = min(10 * marks.max(), loop.valid_to) if loop.dt is None else 300
-    v = np.unique([*np.geomspace(min(marks.min(), top) / 20, top, 1500), *marks[marks < top]])
+    finer = between(between(marks))  # The phase of a long delay turns once between two marks.
+    v = np.unique([*np.geomspace(min(marks.min(), top) / 20, top, 1500), *finer[finer < top]])
     with np.errstate(all="ignore"):
         return opened.base.frequency(v), opened.with_noise(v)[0]
 

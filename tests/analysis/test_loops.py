@@ -160,5 +160,5 @@ def test_require_lists_each_shortfall():
         found.require(gain_db=7, phase_deg=61, delay=1)
     with pytest.raises(dc.MarginError, match="unstable"):
         dc.margins(dc.tf(0.5, [1, -1])).require()
-    with pytest.raises(dc.InputError, match="at most 2000"):
+    with pytest.raises(dc.InputError, match="at most 6500"):
         dc.margins(dc.tf(0.1, [1, 0], dt=1e-4, delay=10))

@@ -1,0 +1,157 @@
+"""The poles of a system with long delay lines, by the Ehrlich-Aberth iteration.
+
+All roots of the characteristic polynomial are improved at once, each by a Newton step that the
+others repel. The polynomial is a small determinant and is never expanded, so a step costs n^2
+where the QR algorithm costs n^3. The argument principle then confirms that no root was missed.
+"""
+
+import math
+
+import numpy as np
+import scipy.optimize
+
+from .frequency import EPS, in_batches, solve_shifted
+from .lags import MatrixPolynomial, Terms
+
+_MOST_STEPS, _MOST_ATTEMPTS = 400, 8
+
+_CLEAR = 1e-3
+"""The relative rounding error below which a value of the polynomial is trusted."""
+
+
+class Characteristic:
+    """`z^degree det(I - P(1/z) / z)`, for the paths P among `size` core states.
+
+    Its roots are the poles, but for those that the pattern of P alone puts at 0.
+    """
+
+    def __init__(self, paths: Terms, size: int) -> None:
+        own = np.arange(size)
+        identity = Terms(own, own, 0 * own, np.ones(size))
+        lagged = paths._replace(powers=paths.powers + 1, values=-paths.values)
+        outside = Terms(*map(np.concatenate, zip(identity, lagged, strict=True)))
+        # Inside the unit circle 1/z overflows, so rows and columns are multiplied by powers of z.
+        by_row, by_column = _least_shifts(outside, size)
+        shifts = by_row[outside.rows] + by_column[outside.columns]
+        inside = outside._replace(powers=shifts - outside.powers)
+        self.degree = int(by_row.sum() + by_column.sum())
+        self._forms = [
+            [
+                MatrixPolynomial(terms._replace(values=values), size)
+                for values in (terms.values, terms.values * terms.powers, np.abs(terms.values))
+            ]
+            for terms in (inside, outside)
+        ]
+
+    def __call__(self, z: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """`z p'(z) / p(z)`, and the relative change in p(z) from rounding each coefficient."""
+        slope, error = np.empty(len(z), complex), np.empty(len(z))
+        inside = np.abs(z) < 1
+        slope[inside], error[inside] = self._evaluate(self._forms[0], z[inside])
+        reflected, error[~inside] = self._evaluate(self._forms[1], 1 / z[~inside])
+        slope[~inside] = self.degree - reflected
+        return slope, error
+
+    @staticmethod
+    def _evaluate(form: list[MatrixPolynomial], x: np.ndarray) -> tuple[np.ndarray, ...]:
+        value, derivative, sizes = form
+
+        def batch(x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+            inverse = solve_shifted(value(x), np.eye(value.size)[None]).transpose(0, 2, 1)
+            error = EPS * (np.abs(inverse) * sizes(np.abs(x))).sum((1, 2))
+            return (inverse * derivative(x)).sum((1, 2)), error
+
+        return in_batches(batch, x, value.width)
+
+    def roots(self) -> np.ndarray | None:
+        """Each is a root for coefficients within rounding of these. None if one may be missing.
+
+        Where a predictor cancels a delay, rounding swamps p in a disk about 0, and any point there
+        passes for a root. So the roots outside are counted, and those still missing are sought.
+        """
+        n, depth = self.degree, self._forms[1][0].degree
+        if not n:
+            return np.zeros(0, complex)
+        mean = np.exp(np.linalg.slogdet(self._forms[0][0](np.zeros(1))[0])[1] / n)
+        z = self._iterate(_circle(mean or EPS ** (1 / depth), n, 0.37), np.zeros(0, complex))
+        for attempt in range(_MOST_ATTEMPTS):
+            if z is None:
+                break
+            z = z[np.argsort(np.abs(z))]
+            swamped = self(z * np.exp(-1 / depth))[1] > _CLEAR
+            missing = self._missing(z, swamped, depth)
+            if missing == 0:
+                return np.where(np.abs(z.imag) < 100 * EPS * np.abs(z), z.real, z)
+            if missing is None:
+                break
+            again = np.argsort(~swamped, kind="stable")[:missing]
+            settled = np.delete(np.where(swamped, 0, z), again)
+            found = self._iterate(_circle(1 + 1 / n, len(again), 0.11 + 0.2 * attempt), settled)
+            z = None if found is None else np.concatenate([np.delete(z, again), found])
+        return None
+
+    def _iterate(self, z: np.ndarray, settled: np.ndarray) -> np.ndarray | None:
+        moving = np.arange(len(z))
+        for _ in range(_MOST_STEPS):
+            slope, error = self(z[moving])
+            step = 1 / (slope / z[moving] - _repulsion(z[moving], np.concatenate([z, settled])))
+            step[~(error < 1 / 16)] = 0
+            z[moving] -= step
+            moving = moving[np.abs(step) > 4 * EPS * np.abs(z[moving])]
+            if not len(moving):
+                return z if np.isfinite(z).all() else None
+        return None
+
+    def _missing(self, z: np.ndarray, swamped: np.ndarray, depth: int) -> int | None:
+        """How many more roots than `z` p has, outside a circle on which it is clear of rounding.
+
+        The trapezoid rule counts them. It needs few points, as the roots that were found cancel.
+        """
+        least = min(np.abs(z).max(), 1) * np.exp(-30 / len(z))
+        radius = np.abs(z[swamped]).max() if swamped.any() else least
+        for _ in range(30):
+            circle = _circle(radius := radius * np.exp(1 / depth), 8 * depth + len(z), 0.29)
+            if self(circle[::16])[1].max() < _CLEAR:
+                slope, error = self(circle)
+                if error.max() < _CLEAR:
+                    count = abs(np.mean(slope - circle * _repulsion(circle, z)))
+                    return math.ceil(count - 0.1) if np.isfinite(count) else None
+        return None
+
+    def is_stable(self, roots: np.ndarray) -> bool:
+        """Whether the roots are inside the unit circle, and rounding could put none on it."""
+        near = roots[np.abs(roots) > 0.5]
+        inside = np.all(np.abs(near) < 1 - 8 * EPS)
+        return bool(inside and np.all(self(near / np.abs(near))[1] < 1 / 200))
+
+
+def _circle(radius: float, count: int, offset: float) -> np.ndarray:
+    """Evenly spaced points. The offset keeps them off the real axis, and from pairing up."""
+    return radius * np.exp(2j * np.pi * (np.arange(count) + offset) / count)
+
+
+def _least_shifts(terms: Terms, size: int) -> tuple[np.ndarray, np.ndarray]:
+    """u and v of least sum with `u[i] + v[j] >= degree[i, j]`: the dual of an assignment."""
+    degrees = np.full((size, size), -np.inf)
+    np.maximum.at(degrees, (terms.rows, terms.columns), terms.powers)
+    _, matched = scipy.optimize.linear_sum_assignment(degrees, maximize=True)
+    own = degrees[np.arange(size), matched]
+    by_row, by_column = np.zeros(size), np.zeros(size)
+    for _ in range(size):  # Longest paths, by Bellman and Ford.
+        by_row = (degrees[:, matched] + (by_row - own)[None]).max(1)
+    by_column[matched] = own - by_row
+    return by_row.astype(int), by_column.astype(int)
+
+
+def _repulsion(points: np.ndarray, roots: np.ndarray) -> np.ndarray:
+    """The sum of `1 / (point - root)` over the other roots. Real arithmetic is the quicker."""
+    x, y = roots.real.copy(), roots.imag.copy()
+
+    def batch(points: np.ndarray) -> tuple[np.ndarray]:
+        across, up = points.real[:, None] - x[None], points.imag[:, None] - y[None]
+        weights = across * across
+        weights += up * up + 1e-300
+        np.reciprocal(weights, out=weights)
+        return (np.vecdot(across, weights) - 1j * np.vecdot(up, weights),)
+
+    return in_batches(batch, points, len(roots), numbers=2**14)[0]

@@ -1,0 +1,198 @@
+"""The frequency response of a system with too many states for the pencils of `frequency`."""
+
+import copy
+import functools
+from collections.abc import Sequence
+from typing import Protocol
+
+import numpy as np
+import scipy.sparse
+from scipy.sparse import csr_array
+
+from . import lags
+from .aberth import Characteristic
+from .frequency import Matrices, Response, in_batches, is_stable, solve_shifted, substitute
+from .panels import Panels
+
+MOST_CORE_STATES = 64
+"""Delay lines are eliminated if no more than so many states remain."""
+
+_FEWEST_WITH_LINES, _FEWEST_SAMPLED, _FEWEST_CONTINUOUS = 80, 250, 700
+"""The orders from which the panels are quicker than the pencils."""
+
+
+class Evaluator(Protocol):
+    def __call__(self, v: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """What `Response.with_noise` gives."""
+        ...
+
+
+class Dense:
+    """A large system with no structure to use. One Schur form serves all its signals."""
+
+    def __init__(self, system: Matrices, dt: float | None) -> None:
+        self.whole, self.dt, self.order = Response(system, dt), dt, len(system.A)
+
+    @property
+    def poles(self) -> np.ndarray:
+        return self.whole.poles
+
+    @property
+    def stable(self) -> bool:
+        return self.whole.stable
+
+    @functools.cached_property
+    def _form(self) -> Matrices:
+        T, B, Z, C = self.whole.triangular
+        return Matrices(T, B, C @ Z, self.whole.system.D)
+
+    def evaluator(self, signals: list[int]) -> Evaluator:
+        T, B, C, D = self._form
+        B, C, D = B[:, signals], C[signals], D[signals][:, signals]
+
+        def batch(v: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+            X = substitute(T, B, self.whole.points(v)).transpose(1, 0, 2)
+            X[np.isinf(v) & (self.dt is None)] = 0
+            return C @ X + D, np.abs(C) @ np.abs(X) + np.abs(D)
+
+        return lambda v: in_batches(batch, v, B.size, numbers=2**20)
+
+
+class Delayed:
+    """A sampled system that is mostly delay lines. Its A is given less the identity."""
+
+    def __init__(self, system: Matrices, dt: float, A: csr_array, core: np.ndarray) -> None:
+        self.system, self.dt, self._A, self._core = system, dt, A, core
+
+    @functools.cached_property
+    def _characteristic(self) -> Characteristic:
+        A = lags.without_copies(self._A)
+        core = lags.core_states(A, MOST_CORE_STATES)
+        if core is None:
+            A, core = self._A, self._core
+        return Characteristic(lags.eliminated(A, A.shape[0], core), len(core))
+
+    @property
+    def order(self) -> int:
+        return len(self.system.A)
+
+    @functools.cached_property
+    def _roots(self) -> np.ndarray | None:
+        with np.errstate(all="ignore"):
+            return self._characteristic.roots()
+
+    @functools.cached_property
+    def poles(self) -> np.ndarray:
+        if self._roots is None:  # Slow, but it cannot fail.
+            return Response(self.system, self.dt).poles
+        return np.pad(self._roots, (0, self.order - len(self._roots))) - 1
+
+    @property
+    def stable(self) -> bool:
+        if self._roots is None:
+            return is_stable(Response(self.system, self.dt).system.A, self.poles, True)
+        with np.errstate(all="ignore"):
+            return self._characteristic.is_stable(self._roots)
+
+    def evaluator(self, signals: list[int]) -> Evaluator:
+        (A, B, C, D), core, r = self.system, self._core, len(self._core)
+        blocks = [[self._A, B[:, signals]], [C[signals], D[signals][:, signals]]]
+        whole = csr_array(scipy.sparse.bmat([[csr_array(M) for M in row] for row in blocks]))
+        terms = lags.eliminated(whole, len(A), core)
+        # The diagonal is taken less 1, as given, which keeps the digits of poles near 1.
+        own = (terms.rows == terms.columns) & (terms.rows < r) & (terms.powers == 0)
+        terms, diagonal = terms._replace(values=terms.values * ~own), A[core, core]
+        paths = lags.MatrixPolynomial(terms, r + len(signals))
+        sizes = lags.MatrixPolynomial(terms._replace(values=np.abs(terms.values)), paths.size)
+        sizes = sizes(np.ones(1)) * (1 + paths.degree / 25)  # Errors add up in a high power.
+        points = Response(self.system, self.dt).points
+
+        def batch(v: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+            less_one = points(v)
+            P = paths(1 + less_one.conj())
+            shifted = -P[:, :r, :r]
+            shifted[:, range(r), range(r)] += less_one[:, None] - diagonal[None]
+            X = solve_shifted(shifted, P[:, :r, r:])
+            return P[:, r:, :r] @ X + P[:, r:, r:], sizes[:, r:, :r] @ np.abs(X) + sizes[:, r:, r:]
+
+        return lambda v: in_batches(batch, v, paths.width)
+
+
+class LargeSystem:
+    """A square system, and the panels that the responses of any of its signals share."""
+
+    def __init__(self, form: Dense | Delayed) -> None:
+        self.form = form
+
+    @staticmethod
+    def of(system: Matrices, dt: float | None) -> "LargeSystem | None":
+        """None for a system that `Response` handles sooner. A sampled one is given with A - I."""
+        n = len(system.A)
+        if n < _FEWEST_WITH_LINES or not all(np.isfinite(M).all() for M in system):
+            return None
+        if dt is not None and np.count_nonzero(system.A) < 2 * MOST_CORE_STATES * n:
+            A = csr_array(csr_array(system.A) + scipy.sparse.identity(n))
+            core = lags.core_states(A, min(MOST_CORE_STATES, n // 4))
+            if core is not None:
+                return LargeSystem(Delayed(system, dt, A, core))
+        fewest = _FEWEST_CONTINUOUS if dt is None else _FEWEST_SAMPLED
+        return LargeSystem(Dense(system, dt)) if n >= fewest else None
+
+    @functools.cached_property
+    def unit(self) -> float:
+        """The v at a quarter turn. In continuous time the axis is bent to a circle to put it there."""
+        sizes = np.abs(self.form.poles)
+        return 1.0 if self.form.dt is not None or not sizes.any() else float(np.median(sizes[sizes > 0]))
+
+    @functools.cached_property
+    def panels(self) -> Panels:
+        poles = self.form.poles
+        with np.errstate(all="ignore"):
+            z = poles + 1 if self.form.dt is not None else (self.unit + poles) / (self.unit - poles)
+            return Panels(np.log(z), self.form.order)
+
+    def v(self, angles: np.ndarray) -> np.ndarray:
+        return self.unit * np.tan(angles / 2)
+
+
+class LargeResponse(Response):
+    """The response among some signals of a `LargeSystem`."""
+
+    def __init__(self, large: LargeSystem, signals: Sequence[int]) -> None:
+        self._large, self.dt, self._added = large, large.form.dt, 0.0
+        self._evaluate = large.form.evaluator(list(signals))
+        self._table = functools.cache(lambda: self._evaluate(large.v(large.panels.nodes))[0])
+
+    def plus(self, amount: float) -> "LargeResponse":
+        other = copy.copy(self)
+        other._added += amount
+        return other
+
+    @functools.cached_property
+    def landmarks(self) -> np.ndarray:
+        return self._large.v(self._large.panels.middles)
+
+    def _shifted(self, values: np.ndarray) -> np.ndarray:
+        return values + self._added * np.eye(values.shape[1])[None]
+
+    def with_noise(self, v: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        values, sizes = self._evaluate(v)
+        return self._shifted(values), sizes + abs(self._added)
+
+    def _roots(self, values: np.ndarray) -> np.ndarray:
+        return self._large.v(self._large.panels.roots(values))
+
+    def real_frequencies(self) -> np.ndarray:
+        return self._roots(self._table()[:, 0, 0].imag)
+
+    def imaginary_frequencies(self) -> np.ndarray:
+        return self._roots(self._table()[:, 0, 0].real + self._added)
+
+    def level_frequencies(self, level: float, scale: np.ndarray | None = None) -> np.ndarray:
+        G = self._shifted(self._table()) / level
+        if G.shape[1] == 1:
+            return self._roots(np.abs(G[:, 0, 0]) ** 2 - 1)
+        if scale is not None:
+            G = G * (scale[:, None] / scale[None])[None]
+        gram = G.conj().transpose(0, 2, 1) @ G
+        return self._roots(np.linalg.det(gram - np.eye(G.shape[1])[None]).real)
