@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint benchmark studies
+.PHONY: demo test lint lowest benchmark studies
 
 demo: $(VENV)/has-base
 	$(BIN)/dcontrol train cartpole
@@ -15,6 +15,12 @@ lint: $(VENV)/has-test $(VENV)/has-lint
 	$(BIN)/ruff format --check .
 	$(BIN)/pyright --pythonpath $(BIN)/python
 	$(BIN)/lint-imports
+
+# Installs the least version of each direct dependency that pyproject.toml allows, and uses them.
+lowest: $(VENV)/has-lowest
+	$(BIN)/uv venv -q --clear --python 3.11 build/lowest
+	$(BIN)/uv pip install -q --python build/lowest --resolution lowest-direct ".[control,gymnasium]"
+	build/lowest/bin/python -P tests/lowest_versions.py
 
 benchmark: $(VENV)/has-benchmark
 	$(BIN)/python -m experiments.benchmarks

@@ -10,7 +10,7 @@ import math
 import numpy as np
 import scipy.optimize
 
-from .frequency import EPS, in_batches, solve_shifted
+from .frequency import EPS, in_batches
 from .lags import MatrixPolynomial, Terms
 
 _MOST_STEPS, _MOST_ATTEMPTS = 400, 8
@@ -57,9 +57,12 @@ class Characteristic:
         value, derivative, sizes = form
 
         def batch(x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-            inverse = solve_shifted(value(x), np.eye(value.size)[None]).transpose(0, 2, 1)
+            matrices = value(x)
+            singular = np.linalg.slogdet(matrices)[0] == 0
+            matrices[singular] = np.eye(value.size)
+            inverse = np.linalg.inv(matrices).transpose(0, 2, 1)
             error = EPS * (np.abs(inverse) * sizes(np.abs(x))).sum((1, 2))
-            return (inverse * derivative(x)).sum((1, 2)), error
+            return (inverse * derivative(x)).sum((1, 2)), np.where(singular, np.inf, error)
 
         return in_batches(batch, x, value.width)
 
@@ -73,49 +76,52 @@ class Characteristic:
         if not n:
             return np.zeros(0, complex)
         mean = np.exp(np.linalg.slogdet(self._forms[0][0](np.zeros(1))[0])[1] / n)
-        z = self._iterate(_circle(mean or EPS ** (1 / depth), n, 0.37), np.zeros(0, complex))
+        z = self._refined(_circle(mean or EPS ** (1 / depth), n, 0.37), np.zeros(0, complex))
+        if len(z) < n:
+            return None
         for attempt in range(_MOST_ATTEMPTS):
-            if z is None:
-                break
             z = z[np.argsort(np.abs(z))]
-            swamped = self(z * np.exp(-1 / depth))[1] > _CLEAR
-            missing = self._missing(z, swamped, depth)
-            if missing == 0:
-                return np.where(np.abs(z.imag) < 100 * EPS * np.abs(z), z.real, z)
-            if missing is None:
+            blurred = ~(self(z * np.exp(-1 / depth))[1] < _CLEAR)
+            swamped = int(np.flatnonzero(blurred).max(initial=-1)) + 1
+            radius = abs(z[swamped - 1]) if swamped else min(abs(z[-1]), 1) * np.exp(-30 / n)
+            if (clear := self._clear_circle(radius, depth)) is None:
                 break
-            again = np.argsort(~swamped, kind="stable")[:missing]
-            settled = np.delete(np.where(swamped, 0, z), again)
-            found = self._iterate(_circle(1 + 1 / n, len(again), 0.11 + 0.2 * attempt), settled)
-            z = None if found is None else np.concatenate([np.delete(z, again), found])
+            # The trapezoid rule needs few points, as the roots that were found cancel.
+            circle, slope = clear
+            settled = np.concatenate([np.zeros(swamped), z[swamped:]])
+            unexplained = slope - circle * _repulsion(circle, settled)
+            if (missing := math.ceil(abs(unexplained.mean()) - 0.1)) == 0:
+                return np.where(np.abs(z.imag) < 100 * EPS * np.abs(z), z.real, z)
+            # Start where on the circle the missing roots show most.
+            share = np.cumsum(np.abs(unexplained) ** 2)
+            places = np.searchsorted(share, share[-1] * (np.arange(missing) + 0.4) / missing)
+            outwards = np.exp((1 + attempt + np.arange(missing) / missing) * 10 / depth)
+            found = self._refined(circle[places] * outwards, settled[missing:], abs(circle[0]))
+            z[: len(found)] = found
         return None
 
-    def _iterate(self, z: np.ndarray, settled: np.ndarray) -> np.ndarray | None:
+    def _refined(self, z: np.ndarray, settled: np.ndarray, least: float = 0) -> np.ndarray:
+        """Those of `z` that converge, beside the `settled` roots and outside the radius `least`."""
         moving = np.arange(len(z))
         for _ in range(_MOST_STEPS):
             slope, error = self(z[moving])
             step = 1 / (slope / z[moving] - _repulsion(z[moving], np.concatenate([z, settled])))
             step[~(error < 1 / 16)] = 0
             z[moving] -= step
-            moving = moving[np.abs(step) > 4 * EPS * np.abs(z[moving])]
-            if not len(moving):
-                return z if np.isfinite(z).all() else None
-        return None
+            z[moving] *= np.maximum(least / np.abs(z[moving]), 1)
+            moving = moving[~(np.abs(step) <= 4 * EPS * np.abs(z[moving]))]
+            if not len(moving) or not np.isfinite(z).all():
+                break
+        return np.delete(z, moving)
 
-    def _missing(self, z: np.ndarray, swamped: np.ndarray, depth: int) -> int | None:
-        """How many more roots than `z` p has, outside a circle on which it is clear of rounding.
-
-        The trapezoid rule counts them. It needs few points, as the roots that were found cancel.
-        """
-        least = min(np.abs(z).max(), 1) * np.exp(-30 / len(z))
-        radius = np.abs(z[swamped]).max() if swamped.any() else least
-        for _ in range(30):
-            circle = _circle(radius := radius * np.exp(1 / depth), 8 * depth + len(z), 0.29)
+    def _clear_circle(self, radius: float, depth: int) -> tuple[np.ndarray, np.ndarray] | None:
+        """The first circle beyond `radius` on which p is clear of rounding, and `z p' / p` there."""
+        for step in range(1, 40):
+            circle = _circle(radius * np.exp(step / depth), 8 * depth + self.degree, 0.29)
             if self(circle[::16])[1].max() < _CLEAR:
                 slope, error = self(circle)
                 if error.max() < _CLEAR:
-                    count = abs(np.mean(slope - circle * _repulsion(circle, z)))
-                    return math.ceil(count - 0.1) if np.isfinite(count) else None
+                    return circle, slope
         return None
 
     def is_stable(self, roots: np.ndarray) -> bool:

@@ -34,6 +34,7 @@ class MatrixPolynomial:
         keys, index = np.unique(keys, return_inverse=True)
         self._coefficients = np.zeros((_BLOCK, len(keys)))
         np.add.at(self._coefficients, (terms.powers % _BLOCK, index), terms.values)
+        self._complex = self._coefficients.astype(complex)
         self._blocks = keys % blocks
         self._entries, self._starts = np.unique(keys // blocks, return_index=True)
         self.width = max(len(keys), size**2, blocks, _BLOCK)
@@ -44,7 +45,8 @@ class MatrixPolynomial:
         large = np.vander(small[:, -1], self.degree // _BLOCK + 1, increasing=True)
         values = np.zeros((len(x), self.size**2), x.dtype)
         if len(self._entries):
-            parts = (small[:, :-1] @ self._coefficients) * large[:, self._blocks]
+            parts = small[:, :-1] @ (self._complex if np.iscomplexobj(x) else self._coefficients)
+            parts *= large.take(self._blocks, axis=1)
             values[:, self._entries] = np.add.reduceat(parts, self._starts, axis=1)
         return values.reshape(len(x), self.size, self.size)
 
@@ -58,7 +60,10 @@ def core_states(A: csr_array, most: int) -> np.ndarray | None:
         _, labels = connected_components(links, connection="strong")
         (cyclic,) = np.nonzero(np.bincount(labels, minlength=1) > 1)
         if not len(cyclic):
-            return np.flatnonzero(core)
+            # With the states where paths join, or else those where they part, no two entries in
+            # different rows and columns share a line. That keeps the polynomials few and short.
+            wider = min((core | ((A != 0).sum(axis) > 1) for axis in (1, 0)), key=np.count_nonzero)
+            return np.flatnonzero(wider if wider.sum() <= 2 * most else core)
         traffic = links.sum(0) * links.sum(1)
         core[others[[np.argmax(traffic * (labels == label)) for label in cyclic]]] = True
     return None

@@ -3,6 +3,7 @@
 import copy
 import functools
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Protocol
 
 import numpy as np
@@ -21,6 +22,9 @@ _FEWEST_WITH_LINES, _FEWEST_SAMPLED, _FEWEST_CONTINUOUS = 80, 250, 700
 """The orders from which the panels are quicker than the pencils."""
 
 
+_MOST_TOGETHER = 10
+
+
 class Evaluator(Protocol):
     def __call__(self, v: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """What `Response.with_noise` gives."""
@@ -31,7 +35,7 @@ class Dense:
     """A large system with no structure to use. One Schur form serves all its signals."""
 
     def __init__(self, system: Matrices, dt: float | None) -> None:
-        self.whole, self.dt, self.order = Response(system, dt), dt, len(system.A)
+        self.system, self.dt, self.whole = system, dt, Response(system, dt)
 
     @property
     def poles(self) -> np.ndarray:
@@ -72,10 +76,6 @@ class Delayed:
             A, core = self._A, self._core
         return Characteristic(lags.eliminated(A, A.shape[0], core), len(core))
 
-    @property
-    def order(self) -> int:
-        return len(self.system.A)
-
     @functools.cached_property
     def _roots(self) -> np.ndarray | None:
         with np.errstate(all="ignore"):
@@ -85,7 +85,9 @@ class Delayed:
     def poles(self) -> np.ndarray:
         if self._roots is None:  # Slow, but it cannot fail.
             return Response(self.system, self.dt).poles
-        return np.pad(self._roots, (0, self.order - len(self._roots))) - 1
+        order = len(self.system.A)
+        roots = self._roots[np.argsort(-np.abs(self._roots))][:order]  # Any more are 0.
+        return np.pad(roots, (0, order - len(roots))) - 1
 
     @property
     def stable(self) -> bool:
@@ -124,6 +126,16 @@ class LargeSystem:
     def __init__(self, form: Dense | Delayed) -> None:
         self.form = form
 
+    @functools.cached_property
+    def _all(self) -> "_Group":
+        return _Group(self, list(range(len(self.form.system.D))))
+
+    def group(self, signals: Sequence[int]) -> "_Group":
+        """A set of signals that includes these. Behind delay lines, a few cost no more than one."""
+        if isinstance(self.form, Delayed) and len(self.form.system.D) <= _MOST_TOGETHER:
+            return self._all
+        return _Group(self, list(signals))
+
     @staticmethod
     def of(system: Matrices, dt: float | None) -> "LargeSystem | None":
         """None for a system that `Response` handles sooner. A sampled one is given with A - I."""
@@ -149,10 +161,25 @@ class LargeSystem:
         poles = self.form.poles
         with np.errstate(all="ignore"):
             z = poles + 1 if self.form.dt is not None else (self.unit + poles) / (self.unit - poles)
-            return Panels(np.log(z), self.form.order)
+            return Panels(np.log(z), len(self.form.system.A))
 
     def v(self, angles: np.ndarray) -> np.ndarray:
         return self.unit * np.tan(angles / 2)
+
+
+@dataclass
+class _Group:
+    large: LargeSystem
+    signals: list[int]
+
+    @functools.cached_property
+    def evaluate(self) -> Evaluator:
+        return self.large.form.evaluator(self.signals)
+
+    @functools.cached_property
+    def table(self) -> np.ndarray:
+        """The values at the panels' nodes."""
+        return self.evaluate(self.large.v(self.large.panels.nodes))[0]
 
 
 class LargeResponse(Response):
@@ -160,8 +187,12 @@ class LargeResponse(Response):
 
     def __init__(self, large: LargeSystem, signals: Sequence[int]) -> None:
         self._large, self.dt, self._added = large, large.form.dt, 0.0
-        self._evaluate = large.form.evaluator(list(signals))
-        self._table = functools.cache(lambda: self._evaluate(large.v(large.panels.nodes))[0])
+        self._group = large.group(signals)
+        own = [self._group.signals.index(signal) for signal in signals]
+        self._own = (slice(None), *np.ix_(own, own))
+
+    def _table(self) -> np.ndarray:
+        return self._group.table[self._own]
 
     def plus(self, amount: float) -> "LargeResponse":
         other = copy.copy(self)
@@ -176,7 +207,7 @@ class LargeResponse(Response):
         return values + self._added * np.eye(values.shape[1])[None]
 
     def with_noise(self, v: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        values, sizes = self._evaluate(v)
+        values, sizes = (M[self._own] for M in self._group.evaluate(v))
         return self._shifted(values), sizes + abs(self._added)
 
     def _roots(self, values: np.ndarray) -> np.ndarray:
