@@ -24,6 +24,7 @@ from .linear_loop import LinearLoop
 from .margins import margins
 
 _STRETCHES = 8
+_BATCH = 256
 
 
 @dataclass(frozen=True)
@@ -75,13 +76,18 @@ class Region:
 
 
 @jit
-def _returns(
+def _outcomes(
     plant: Plant, policy: Any, starts: Array, rest: Any, P: Array, ripple: Array, steps: int
 ) -> Array:
-    """Which starts end far nearer the equilibrium than they have been, or within its ripple."""
+    """For each start, whether it has returned and whether it is lost.
 
-    def distance(now: Any) -> Array:
-        away = wrap(now.before.plant.x - rest.x, plant.signals.state_angles)
+    It has returned if it ends far nearer the equilibrium than it has been, or within the ripple.
+    It is lost at a thousand times its first distance.
+    """
+
+    def distance(x: Array, slack: Array | float = 0.0) -> Array:
+        away = wrap(x - rest.x, plant.signals.state_angles)
+        away = jnp.sign(away) * jnp.maximum(jnp.abs(away) - slack, 0)
         return away @ P @ away
 
     result = rollout(
@@ -91,12 +97,12 @@ def _returns(
         Drive(),
         steps=steps,
         held=rest.u,
-        score=distance,
+        score=lambda now: distance(now.before.plant.x),
         bound=finite_and_bounded(starts),
     )
-    away = wrap(result.last.plant.x - rest.x[None], plant.signals.state_angles[None])
-    away = jnp.sign(away) * jnp.maximum(jnp.abs(away) - ripple[None], 0)
-    return result.ok & (jnp.einsum("bi,ij,bj->b", away, P, away) <= 1e-6 * result.total / steps)
+    last = jax.vmap(distance, (0, None))(result.last.plant.x, ripple)
+    lost = ~result.ok | (last > 1e6 * jax.vmap(distance)(starts) + 1e6 * ripple @ P @ ripple)
+    return jnp.stack([result.ok & (last <= 1e-6 * result.total / steps), lost], 1)
 
 
 def _shape(loop: LinearLoop, n: int, unit: np.ndarray) -> np.ndarray:
@@ -194,11 +200,7 @@ def region_of_attraction(
         """Rows of (returned, lost)."""
         batches = np.resize(starts, (-(-len(starts) // _BATCH), _BATCH, n))
         with jax.enable_x64(True):
-            found = cores.each(
-                lambda batch: _outcomes(stepped, policy, batch, rest, P, ripple, steps),
-                batches,
-                in_turn=not side_by_side,
-            )
+            found = [_outcomes(stepped, policy, x, rest, P, ripple, steps) for x in batches]
         return np.concatenate(found)[: len(starts)]
 
     def fails(points: np.ndarray) -> np.ndarray:
