@@ -43,6 +43,11 @@ class Node:
     def size(self) -> int:
         return math.prod(self.shape)
 
+    @property
+    def operation(self) -> str:
+        """The name of the primitive that the node applies, or "" if it is of another kind."""
+        return self.data.primitive.name if self.kind == "apply" else ""
+
     def equals(self, value: float) -> bool:
         return self.kind == "constant" and bool(np.all(self.data == value))
 
@@ -72,24 +77,43 @@ def in_order(roots: Iterable[Node], known: Callable[[Node], bool] = lambda _: Fa
     return order
 
 
+def _maximum(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """With +0 above -0, as in XLA. NumPy returns either."""
+    return np.where(a == b, np.where(np.signbit(a), b, a), np.maximum(a, b))
+
+
+def _minimum(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    return np.where(a == b, np.where(np.signbit(a), a, b), np.minimum(a, b))
+
+
+def _selection(which: np.ndarray, *cases: np.ndarray) -> np.ndarray:
+    """An index that is out of range takes the nearest case, as in XLA."""
+    return np.select([which <= i for i in range(len(cases) - 1)] + [np.True_], cases, cases[-1])
+
+
 _NUMPY: dict[str, Callable[..., Any]] = {
     "add": np.add,
     "sub": np.subtract,
     "mul": np.multiply,
     "neg": np.negative,
-    "max": np.maximum,
-    "min": np.minimum,
+    "max": _maximum,
+    "min": _minimum,
     "lt": np.less,
     "eq": np.equal,
     "convert_element_type": lambda a: a,
-    "select_n": lambda which, *cases: np.choose(np.asarray(which, int), cases),
+    "select_n": _selection,
 }
 
 
 class Graph:
-    """Builds nodes."""
+    """Builds nodes.
 
-    def __init__(self) -> None:
+    Without `simplify_floats`, arithmetic on floats stays as it was written: 0 * x is then NaN for
+    an infinite x, and the graph has the same form in every precision.
+    """
+
+    def __init__(self, *, simplify_floats: bool = True) -> None:
+        self._simplify_floats = simplify_floats
         self._built: dict[Any, Node] = {}
 
     def node(
@@ -138,25 +162,35 @@ class Graph:
     def elementwise(self, equation: Any, args: Sequence[Node], shape: Any, dtype: Any) -> Node:
         """An elementwise primitive on `args`."""
         name = equation.primitive.name
+        floats = any(arg.kind == "constant" and arg.data.dtype.kind == "f" for arg in args)
+        simplify = self._simplify_floats or not floats
+        # NumPy's cast of a float to an integer is undefined where XLA's saturates.
+        saturates = floats and name == "convert_element_type" and np.dtype(dtype).kind in "iu"
         if name in _NUMPY and all(arg.kind == "constant" for arg in args):
-            with np.errstate(all="ignore"):
-                value = _NUMPY[name](*(arg.data for arg in args))
-                return self.constant(np.broadcast_to(value, shape), dtype)
-        if name == "mul" and any(arg.equals(0) for arg in args):
+            moves = name in ("convert_element_type", "select_n")
+            if (simplify or moves) and not saturates:
+                with np.errstate(all="ignore"):
+                    value = _NUMPY[name](*(arg.data for arg in args))
+                    return self.constant(np.broadcast_to(value, shape), dtype)
+        if simplify and name == "mul" and any(arg.equals(0) for arg in args):
             return self.constant(np.zeros(shape), dtype)
-        same = _unchanged_argument(name, args)
+        same = _copied_argument(name, args) or (neutral_partner(name, args) if simplify else None)
         if same is not None and (same.shape, same.dtype) == (tuple(shape), dtype):
             return same
         return self.node("apply", args, shape, dtype, equation, (name, repr(equation.params)))
 
 
-def _unchanged_argument(name: str, args: Sequence[Node]) -> Node | None:
-    """The argument that the operation merely passes on, if there is one."""
-    neutral = {"add": 0, "sub": 0, "mul": 1, "div": 1, "max": -np.inf, "min": np.inf}
+def _copied_argument(name: str, args: Sequence[Node]) -> Node | None:
     if name in ("convert_element_type", "copy"):
         return args[0]
     if name == "select_n" and args[0].kind == "constant" and not args[0].shape:
-        return args[1 + int(args[0].data)]
+        return args[1 + min(max(int(args[0].data), 0), len(args) - 2)]
+    return None
+
+
+def neutral_partner(name: str, args: Sequence[Node]) -> Node | None:
+    """The argument that the operation passes on because the other is its neutral element."""
+    neutral = {"add": 0, "sub": 0, "mul": 1, "div": 1, "max": -np.inf, "min": np.inf}
     if name in neutral and args[1].equals(neutral[name]):
         return args[0]
     if name in ("add", "mul", "max", "min") and args[0].equals(neutral[name]):

@@ -35,7 +35,6 @@ def _plain(primitive: Any) -> Any:
 
 
 _ADD = _plain(lax.add_p)
-_SELECT = _plain(lax.select_n_p)
 _MUL = jax.make_jaxpr(lax.mul)(1.0, 1.0).eqns[0]
 # Maximum and minimum are absent: at a tie, a chain of them would share the derivative unevenly.
 _REDUCTIONS = {"reduce_sum": _ADD, "reduce_and": _plain(lax.and_p), "reduce_or": _plain(lax.or_p)}
@@ -47,14 +46,10 @@ def _is_loose(node: Node) -> bool:
 
 
 class Lowering:
-    """Adds the equations of jaxprs to one graph.
+    """Adds the equations of jaxprs to one graph."""
 
-    With `values_only`, nothing will be differentiated: custom derivative rules are dropped, and a
-    conditional becomes a choice between the results of all its branches.
-    """
-
-    def __init__(self, *, values_only: bool = False, small: int = SMALL) -> None:
-        self.graph, self._values_only = Graph(), values_only
+    def __init__(self, *, small: int = SMALL) -> None:
+        self.graph = Graph()
         self._level, self._small = 1, small
 
     def _is_small(self, shape: Sequence[int]) -> bool:
@@ -99,12 +94,6 @@ class Lowering:
             return [graph.constant(np.zeros(out.shape), out.dtype) for out in outs]
         if name == "jit":
             return self.call(equation.params["jaxpr"], args)
-        if self._values_only and name in ("custom_jvp_call", "custom_vjp_call"):
-            return self.call(equation.params["call_jaxpr"], args)
-        if self._values_only and name == "cond":
-            branches = [self.call(branch, args[1:]) for branch in equation.params["branches"]]
-            choices = zip(outs, *branches, strict=True)
-            return [self._elementwise(_SELECT, [args[0], *cases], out) for out, *cases in choices]
         if name == "iota":
             indices = np.indices(outs[0].shape)[equation.params["dimension"]]
             return [graph.constant(indices, outs[0].dtype)]

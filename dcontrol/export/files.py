@@ -10,17 +10,16 @@ import jax
 import jinja2
 import numpy as np
 
-from ..compiler.c import literal, table
+from ..compiler.c_operations import literal
 from ..errors import InputError
-from ..io.atomic import write_atomically
+from ..io.atomic import write_together
 from ..model.plant import Plant
 from ..model.policy import Iterative
 from ..policies.derivative import unwrapped
 from ..policies.direct import DirectControl
-from .interface import Interface, interface
-from .program import first_state, limited_step, program
-
-_RUNS, _STEPS = 16, 4
+from .interface import interface
+from .program import program
+from .self_test import RUNS, STEPS, recorded
 
 
 def _comment(text: str) -> str:
@@ -40,39 +39,6 @@ def _templates() -> jinja2.Environment:
         "single": lambda v: literal(v, np.dtype("float32")),
     }
     return environment
-
-
-def _recorded(face: Interface) -> list[str]:
-    """Short runs at distances from the goal up to its usual range, with each set of arguments."""
-    rng = np.random.default_rng(0)
-    size = np.geomspace(1e-3, 1, _RUNS)[:, None, None]
-
-    def near(centre: np.ndarray, scale: Any) -> np.ndarray:
-        walk = (
-            rng.normal(size=(_RUNS, _STEPS, len(centre))) * 0.3 ** (np.arange(_STEPS) > 0)[:, None]
-        )
-        return (centre + size * scale * walk.cumsum(1)).astype(np.float32)
-
-    span = face.high - face.low
-    ys, references = near(face.y, face.y_scale), near(face.y, face.y_scale / 3)
-    applieds = near(face.u, np.where(np.isfinite(span), span / 4, 1))
-    step, us = jax.jit(lambda *args: limited_step(face, *args)), np.zeros_like(applieds)
-    for run in range(_RUNS):
-        state, last = first_state(face, ys[run, 0]), face.u
-        for k in range(_STEPS):
-            extras = (
-                references[run, k] if run & 2 else None,
-                applieds[run, k] if run & 1 else None,
-            )
-            after, u = step(state, ys[run, k], *extras)
-            if all(np.isfinite(leaf).all() for leaf in jax.tree.leaves((after, u))):
-                state, last = after, u
-            us[run, k] = last
-    tolerances = 1e-4 * np.where(np.isfinite(span), span, 2 * np.abs(us).max((0, 1)))
-    tables = {"ys": ys, "references": references, "applieds": applieds, "us": us}
-    return [
-        table(k, a) for k, a in (tables | {"tolerances": tolerances.astype(np.float32)}).items()
-    ]
 
 
 def _signed(text: bytes) -> bytes:
@@ -109,10 +75,10 @@ def export_c(
         )
     with jax.enable_x64(False):
         face = interface(policy, plant)
-        code, recorded = program(face), _recorded(face)
+    code = program(face)
     bodies = [body for i, body in enumerate(code.steps) if code.steps.index(body) == i]
     values = {"name": name, "NAME": name.upper(), "face": face, "program": code, "bodies": bodies}
-    values |= {"recorded": recorded, "runs": _RUNS, "steps": _STEPS}
+    values |= {"recorded": recorded(face), "runs": RUNS, "steps": STEPS}
     sources = {f"{name}.h": "header.h", f"{name}.c": "source.c", f"{name}_test.c": "test.c"}
     files = {
         Path(folder, file): _templates().get_template(f"{template}.jinja").render(values)
@@ -126,8 +92,9 @@ def export_c(
                     "overwrite=True (--force on the command line)."
                 )
         Path(folder).mkdir(parents=True, exist_ok=True)
-        for path, text in files.items():
-            write_atomically(path, _signed(text.encode()))
+        write_together({path: _signed(text.encode()) for path, text in files.items()})
     except OSError as error:
-        raise InputError(f"Cannot write to `folder` = {folder}: {error.strerror}.") from error
+        raise InputError(
+            f"Cannot write to `folder` = {folder}: {error.strerror or error}."
+        ) from error
     return list(files)

@@ -2,17 +2,23 @@
 
 import inspect
 import itertools
-import math
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
+from jaxtyping import PyTree
 
-from ..compiler.c import Writer, c_type
+from ..compiler.c import Output, Writer
+from ..compiler.c_operations import PAIR, c_type, library
+from ..compiler.compensation import compensated
+from ..compiler.constants import refined
+from ..compiler.expand import Expansion
 from ..compiler.graph import Node, in_order
-from ..compiler.lower import Lowering
 from ..eager import cast
+from ..errors import InputError
 from ..model.policy import as_given
 from ..model.signals import clip
 from .interface import Interface
@@ -30,68 +36,131 @@ class Program(NamedTuple):
     """`steps` has a body for each of: no extras; `applied`; `reference`; both."""
 
     fields: list[Field]
-    constants: list[str]
+    definitions: list[str]
     init: list[str]
     steps: list[list[str]]
 
 
-def first_state(face: Interface, y: Any) -> Any:
-    state = cast(face.policy, np.float32).init(y)
-    return jax.tree.map(lambda leaf: jnp.asarray(leaf, jnp.asarray(leaf).dtype), state)
+class Memory(NamedTuple):
+    state: PyTree
+    sent: Array
 
 
-def limited_step(face: Interface, state: Any, y: Any, reference: Any, applied: Any) -> Any:
+def first_memory(face: Interface, y: Array) -> Memory:
+    """The memory before the first step, in the precision of `y`."""
+
+    def strong(leaf: Array) -> Array:
+        dtype = jnp.asarray(leaf).dtype
+        return jnp.asarray(leaf, y.dtype if dtype == np.float32 else dtype)
+
+    state = cast(face.policy, y.dtype).init(y)
+    return Memory(jax.tree.map(strong, state), jnp.asarray(face.u.astype(y.dtype)))
+
+
+def limited_step(
+    face: Interface, memory: Memory, y: Array, reference: Array | None, applied: Array | None
+) -> tuple[Memory, Array]:
     own = getattr(as_given(face.policy), "step", None)
     if own is None or "reference" not in inspect.signature(own).parameters:
         reference = None
-    after, u = cast(face.policy, np.float32).step(state, y, reference, applied)
-    after = jax.tree.map(lambda new, old: jnp.asarray(new, old.dtype), after, state)
-    return after, clip(jnp.asarray(u, np.float32).reshape(len(face.inputs)), face.low, face.high)
+    if applied is not None:
+        # This gives an input that was applied as sent its low word back. Anti-windup would
+        # otherwise take the rounding for an override, and undo each small step of an integral.
+        applied = jnp.where(applied == memory.sent, memory.sent, applied)
+    after, u = cast(face.policy, y.dtype).step(memory.state, y, reference, applied)
+    after = jax.tree.map(lambda new, old: jnp.asarray(new, old.dtype), after, memory.state)
+    u = clip(jnp.asarray(u, y.dtype).reshape(len(face.inputs)), face.low, face.high)
+    return Memory(after, u), u
+
+
+def finest_precision(face: Interface) -> type:
+    """float64, unless the policy insists on a state in float32."""
+    y = jax.ShapeDtypeStruct((len(face.outputs),), np.float64)
+    try:
+        with jax.enable_x64(True):
+            jax.eval_shape(lambda y: limited_step(face, first_memory(face, y), y, None, None), y)
+    except (TypeError, InputError):
+        return np.float32
+    return np.float64
+
+
+class _Lowered(NamedTuple):
+    """`results` has the next memory from `init`, then that and u from each kind of step."""
+
+    names: dict[Node, str]
+    held: list[Node]
+    results: list[list[Node]]
+
+
+def _parts(argument: Node) -> Sequence[Node]:
+    return argument.args or [argument]
+
+
+def _lowered(face: Interface, dtype: type) -> _Lowered:
+    lowering = Expansion()
+    y, u = (jax.ShapeDtypeStruct((len(names),), dtype) for names in (face.outputs, face.inputs))
+    starting, memory = jax.make_jaxpr(lambda y: first_memory(face, y), return_shape=True)(y)
+    names: dict[Node, str] = {}
+
+    def argument(name: str, like: jax.ShapeDtypeStruct) -> Node:
+        node = lowering.input(like.shape, like.dtype)
+        names.update({p: name if p.shape else f"{name}[{i}]" for i, p in enumerate(_parts(node))})
+        return node
+
+    held = [argument(f"now->s{i}", leaf) for i, leaf in enumerate(jax.tree.leaves(memory))]
+    measured, reference, applied = map(argument, ("y", "reference", "applied"), (y, y, u))
+    results = [lowering.call(starting, [measured])]
+    for extras in itertools.product((None, reference), (None, applied)):
+        examples = [like if extra else None for extra, like in zip(extras, (y, u), strict=True)]
+        closed = jax.make_jaxpr(lambda *args: limited_step(face, *args))(memory, y, *examples)
+        results.append(lowering.call(closed, [*held, measured, *filter(None, extras)]))
+    return _Lowered(names, held, results)
+
+
+def _live(held: Sequence[Node], steps: Sequence[Sequence[Node]]) -> list[int]:
+    """The state that reaches the input. A static encoder's z, for one, does not."""
+    live: list[int] = []
+    while True:
+        needed = set(in_order(results[i] for results in steps for i in (*live, -1)))
+        found = [i for i, n in enumerate(held) if n.size and not needed.isdisjoint(_parts(n))]
+        if found == live:
+            return live
+        live = found
 
 
 def program(face: Interface) -> Program:
-    lowering, single = Lowering(values_only=True), np.dtype(np.float32)
-    y, u = (jax.ShapeDtypeStruct((len(names),), single) for names in (face.outputs, face.inputs))
-    starting, state = jax.make_jaxpr(lambda y: first_state(face, y), return_shape=True)(y)
-    names: dict[Node, str] = {}
-
-    def argument(name: str, like: Any) -> Node:
-        node = lowering.input(like.shape, like.dtype)
-        whole = node.kind == "input" and node.shape
-        names.update(
-            {p: name if whole else f"{name}[{i}]" for i, p in enumerate(lowering.parts(node, node))}
+    finest = finest_precision(face)
+    with jax.enable_x64(finest is np.float64):
+        twins = _lowered(face, finest).results
+    with jax.enable_x64(False):
+        names, held, results = _lowered(face, np.float32)
+        live = _live(held, results[1:])
+        # Each body's results: the live state, and for a step the input.
+        picks = [live, *[[*live, -1]] * (len(results) - 1)]
+        chosen = (
+            [nodes[i] for nodes, pick in zip(graph, picks, strict=True) for i in pick]
+            for graph in (results, twins)
         )
-        return node
+        nodes = iter(refined(*chosen))
+        bodies = [{i: next(nodes) for i in pick} for pick in picks]
 
-    leaves = jax.tree.leaves(state)
-    held = [argument(f"now->s{i}", leaf) for i, leaf in enumerate(leaves)]
-    measured, reference, applied = (
-        argument("y", y),
-        argument("reference", y),
-        argument("applied", u),
-    )
-    variants = []
-    for extras in itertools.product((None, reference), (None, applied)):
-        examples = [like if extra else None for extra, like in zip(extras, (y, u), strict=True)]
-        closed = jax.make_jaxpr(lambda *args: limited_step(face, *args))(state, y, *examples)
-        variants.append(lowering.call(closed, [*held, measured, *filter(None, extras)]))
-
-    # State that never reaches the input, such as a static encoder's z, is left out.
-    live: list[int] = []
-    while True:
-        needed = set(in_order(results[i] for results in variants for i in (*live, -1)))
-        parts = (lowering.parts(node, node) for node in held)
-        found = [i for i, own in enumerate(parts) if held[i].size and not needed.isdisjoint(own)]
-        if found == live:
-            break
-        live = found
-
-    writer = Writer()
-
-    def body(results: list[Node], *more: tuple[str, Node]) -> list[str]:
-        return writer.body(names, [*((f"next->s{i}", results[i]) for i in live), *more])
-
-    init = body(lowering.call(starting, [measured]))
-    steps = [body(results, ("u", results[-1])) for results in variants]
-    fields = [Field(f"s{i}", c_type(leaves[i].dtype), math.prod(leaves[i].shape)) for i in live]
-    return Program(fields, writer.constants("\n".join(itertools.chain(init, *steps))), init, steps)
+        paired = compensated(
+            {p: [body[i] for body in bodies] for i in live for p in _parts(held[i])}
+        )
+        in_pairs = {i for i in live if not paired.isdisjoint(_parts(held[i]))}
+        writer = Writer(paired.union(*(_parts(held[i]) for i in in_pairs)))
+        init, *steps = (
+            writer.body(
+                names,
+                [
+                    Output("u" if i < 0 else f"next->s{i}", n, i in in_pairs)
+                    for i, n in body.items()
+                ],
+            )
+            for body in bodies
+        )
+    fields = [
+        Field(f"s{i}", PAIR if i in in_pairs else c_type(held[i].dtype), held[i].size) for i in live
+    ]
+    code = "\n".join(itertools.chain(init, *steps))
+    return Program(fields, [*library(code), *writer.constants(code)], init, steps)

@@ -1,3 +1,6 @@
+import errno
+import itertools
+import os
 import shutil
 import subprocess
 
@@ -9,7 +12,7 @@ import pytest
 
 import dcontrol as dc
 from tests.common import POLICIES, balancing, pendulum
-from tests.export.harness import Controller, build, needs_cc
+from tests.export.harness import SANITIZERS, Controller, any_plant, build, needs_cc
 
 pytestmark = needs_cc
 
@@ -57,8 +60,7 @@ def test_c_matches_python_and_its_self_test_is_clean(name, tmp_path):
         else:
             state, u = policy.step(state, y, **({} if name == "own" else extras))
         np.testing.assert_allclose(controller.step(y, **extras), np.ravel(u), atol=1e-4)
-    sanitizers = ("-fsanitize=address,undefined", "-fno-sanitize-recover=all")
-    build(tmp_path, *sanitizers, "controller.c", "controller_test.c", "-o", "check", "-lm")
+    build(tmp_path, *SANITIZERS, "controller.c", "controller_test.c", "-o", "check", "-lm")
     assert subprocess.run([tmp_path / "check"], capture_output=True).stdout.startswith(b"passed")
 
 
@@ -86,6 +88,41 @@ def test_it_compiles_for_a_cortex_m4(tmp_path):
     dc.export_c(POLICIES["observer"](), tmp_path)
     target = ("-mcpu=cortex-m4", "-mfloat-abi=hard", "-mfpu=fpv4-sp-d16")
     build(tmp_path, *target, "-c", "controller.c", compiler="arm-none-eabi-gcc")
+
+
+@pytest.mark.skipif(not shutil.which("avr-gcc"), reason="there is no AVR compiler")
+def test_it_compiles_where_int_has_16_bits(tmp_path):
+    dc.export_c(POLICIES["observer"](), tmp_path)
+    files = ("controller.c", "controller_test.c", "-o", "check.elf", "-lm")
+    build(tmp_path, "-mmcu=atmega1284p", "-Os", *files, compiler="avr-gcc")
+
+
+def test_a_large_product_is_indexed_with_32_bits(tmp_path):
+    wide = np.random.default_rng(0).normal(size=(200, 200))
+    law = lambda y: jnp.tanh(wide @ y)[::50]
+    _, source, _ = dc.export_c(law, tmp_path, plant=any_plant(200, 4))
+    lines = source.read_text().splitlines()
+    (k,) = (k for k, line in enumerate(lines) if "200 * " in line)
+    assert all("for (int32_t " in line for line in lines[k - 2 : k])
+
+
+@pytest.mark.parametrize("failing", ["fsync", "replace", "replace from then on"])
+def test_a_failed_export_leaves_the_old_files_as_a_set(failing, tmp_path, monkeypatch):
+    contents = lambda: {path.name: path.read_bytes() for path in tmp_path.iterdir()}
+    dc.export_c(dc.PID(1, dt=1), tmp_path)[1].unlink()
+    before, name = contents(), failing.split()[0]
+    for count in range(3):
+        calls, real = itertools.count(), getattr(os, name)
+
+        def faulty(*args, calls=calls, real=real, count=count):
+            if (call := next(calls)) == count or (call > count and failing != name):
+                raise OSError(errno.ENOSPC, "No space left on device")
+            return real(*args)
+
+        with monkeypatch.context() as patch, pytest.raises(dc.InputError, match="No space"):
+            patch.setattr(os, name, faulty)
+            dc.export_c(dc.PID(2, dt=2), tmp_path)
+        assert contents() == before
 
 
 def test_names_stay_text(tmp_path):
