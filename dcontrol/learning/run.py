@@ -1,6 +1,5 @@
 """The result of training, and its folder on disk."""
 
-import hashlib
 import json
 import os
 from pathlib import Path
@@ -15,11 +14,7 @@ from ..io.archive import save
 from ..io.atomic import write_atomically
 from ..simulation.evaluate import Evaluation
 from ..simulation.simulate import Trajectory
-
-FILES = POLICY, METRICS, PLOT, PAGE = "policy.dcz", "metrics.json", "training.png", "report.html"
-
-_PROVISIONAL = "unfinished.txt"
-"""Holds the checksums of the files that a resumed run may replace."""
+from .folder import METRICS, PAGE, PLOT, POLICY, RunFolder, claimed
 
 
 class Run(eqx.Module):
@@ -67,9 +62,12 @@ class Run(eqx.Module):
 
         `provisional` files may be replaced by a later run, unless they have been changed.
         """
-        folder = unused_folder(folder)
-        folder.mkdir(parents=True, exist_ok=True)
-        save(self.policy, folder / POLICY)
+        with claimed(Path(folder)) as held:
+            self.write(held, source)
+            held.finished = not provisional
+
+    def write(self, folder: RunFolder, source: list[str] | None) -> None:
+        """`save`, to a folder that is held already."""
         figures = {name: getattr(self.evaluation, name) for name in ("cost", "settled", "diverged")}
         metrics = {
             "task": source,
@@ -81,24 +79,14 @@ class Run(eqx.Module):
             "diverged_in_training": self.diverged,
             "history": self.history,
         }
-        write_atomically(folder / METRICS, json.dumps(plain(metrics), indent=1).encode())
-        self.plot(folder / PLOT)
-        self.plot(folder / PAGE)
-        make_final(folder)
-        if provisional:
-            sums = "".join(_checksum(folder / name) for name in FILES)
-            write_atomically(folder / _PROVISIONAL, f"Train again to resume.\n{sums}".encode())
+        with folder.staging() as staging:
+            save(self.policy, staging / POLICY)
+            write_atomically(staging / METRICS, json.dumps(plain(metrics), indent=1).encode())
+            self.plot(staging / PLOT)
+            self.plot(staging / PAGE)
 
     def __repr__(self) -> str:
         return "\n".join(str(part) for part in (self.policy, self.evaluation, self.margins) if part)
-
-
-def _checksum(path: Path) -> str:
-    return f"{hashlib.sha256(path.read_bytes()).hexdigest()}  {path.name}\n"
-
-
-def make_final(folder: Path) -> None:
-    (folder / _PROVISIONAL).unlink(missing_ok=True)
 
 
 def task_source(folder: Path) -> list[str]:
@@ -110,22 +98,3 @@ def task_source(folder: Path) -> list[str]:
     if not (isinstance(source, list) and source and all(isinstance(s, str) for s in source)):
         raise InputError(f"{folder} does not record where its task came from. Pass --task.")
     return source
-
-
-def obstacle(folder: Path) -> str | None:
-    """Why writing a run to this folder would lose something, or fail; None if it would not."""
-    nearest = next(path for path in (folder, *folder.absolute().parents) if path.exists())
-    if not nearest.is_dir() or not os.access(nearest, os.W_OK):
-        return f"A run cannot be written to {folder}: {nearest} is no writable folder."
-    marker = folder / _PROVISIONAL
-    provisional = marker.read_bytes() if marker.exists() else b""
-    for path in (folder / name for name in FILES):
-        if path.exists() and not (path.is_file() and _checksum(path).encode() in provisional):
-            return f"{path} exists already. Choose another folder, or remove it."
-    return None
-
-
-def unused_folder(folder: str | os.PathLike) -> Path:
-    if reason := obstacle(Path(folder)):
-        raise InputError(reason)
-    return Path(folder)

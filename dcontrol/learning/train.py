@@ -1,9 +1,10 @@
 """Train a policy through rollouts, and check it."""
 
+import contextlib
 import itertools
 import os
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +15,10 @@ from ..analysis.result import checked
 from ..eager import is_eager
 from ..errors import InputError, Interrupted, TrainingError
 from ..model.task import Task
+from ..simulation import devices
 from . import progress as display
-from .run import Run, make_final, unused_folder
+from .folder import RunFolder, claimed
+from .run import Run
 from .session import Options, Session
 
 
@@ -58,27 +61,45 @@ def train(
     pairs = list(itertools.product(tasks, [checks.count(s, "seed", least=0) for s in seeds]))
     several = isinstance(task, Sequence) or isinstance(seed, Sequence)
     names = [str(i) if several else "" for i in range(len(pairs))]
-    folders = [None if out is None else unused_folder(Path(out, name)) for name in names]
-    jobs: list[Any] = list(zip(pairs, folders, strict=True))
-    sessions = [Session(one, policy, s, options, folder) for (one, s), folder in jobs]
+    paths = [None if out is None else Path(out, name) for name in names]
 
     runs: list[Run] = []
-    leading = jax.process_index() == 0
-    for session, folder in zip(sessions, folders, strict=True):
-        with display.showing(progress and leading) as report:
-            runs.append(session.run(report))
-        if folder is not None and leading:
-            runs[-1].save(folder, source=source, provisional=several or runs[-1].interrupted)
-        if runs[-1].interrupted:
-            raise Interrupted(runs if several else runs[0])
-    # Only now, so that a sweep that is cut short can walk through its finished runs again.
-    for session, folder in zip(sessions, folders, strict=True):
-        if folder is not None and leading:
+    with _holding(out, names) as folders:
+        jobs: list[Any] = list(zip(pairs, paths, strict=True))
+        sessions = [Session(one, policy, s, options, path) for (one, s), path in jobs]
+        for name, session in zip(names, sessions, strict=True):
+            with display.showing(progress and jax.process_index() == 0) as report:
+                runs.append(session.run(report))
+            if folders:
+                runs[-1].write(folders[name], source)
+            if runs[-1].interrupted:
+                raise Interrupted(runs if several else runs[0])
+        # Only now, so that a sweep that is cut short can walk through its finished runs again.
+        for session in sessions if folders else ():
             session.checkpoints.clear()
-            make_final(folder)
+        for folder in folders.values():
+            folder.finished = True
     if stabilize:
         _check(runs, several)
     return runs if several else runs[0]
+
+
+@contextlib.contextmanager
+def _holding(out: str | os.PathLike | None, names: list[str]) -> Iterator[dict[str, RunFolder]]:
+    """`out` and its subfolders, by name. Of several processes, only the first holds any."""
+    folders: dict[str, RunFolder] = {}
+    with contextlib.ExitStack() as stack:
+        try:
+            if out is not None and jax.process_index() == 0:
+                top = folders[""] = stack.enter_context(claimed(Path(out)))
+                for name in filter(None, names):
+                    folders[name] = stack.enter_context(claimed(Path(out, name), top))
+        except InputError:
+            devices.all_agree(False)
+            raise
+        if out is not None and not devices.all_agree(True):
+            raise InputError(f"The first process cannot write a run to {out}. Its error says why.")
+        yield folders
 
 
 def _check(runs: list[Run], several: bool) -> None:

@@ -1,6 +1,7 @@
 import itertools
 import json
 import os
+import shutil
 import socket
 import subprocess
 import sys
@@ -12,6 +13,9 @@ import pytest
 
 import dcontrol as dc
 from dcontrol.learning import candidate
+from dcontrol.learning.checkpoints import Checkpoints
+from dcontrol.learning.folder import FILES
+from dcontrol.learning.session import Session
 from tests.common import balancing, linear_plant
 
 ROOT = Path(__file__).parents[2]
@@ -70,6 +74,108 @@ def test_a_sweep_trains_each_task_with_each_seed(tmp_path):
         dc.load(tmp_path / "2/policy.dcz").kp,
         dc.train(tasks[1], start, seed=3, **options).policy.kp,
     )
+
+
+@pytest.fixture(scope="module")
+def finished(task):
+    return dc.train(task, effort=0.4, progress=False)
+
+
+@pytest.fixture
+def train(task, finished, monkeypatch):
+    """`dc.train`, with one checkpoint in place of the search, and plots that take no time."""
+
+    class Instant(Session):
+        def __init__(self, task, policy, seed, options, folder):
+            self.checkpoints = Checkpoints(folder)
+
+        def run(self, report):
+            self.checkpoints.through(np.negative, 0.0, np.ones(1))
+            return finished
+
+    def plot(run, path):
+        with path.open("wb", buffering=0) as file:
+            file.write(os.urandom(8))  # No two saves are alike.
+            os.fsync(file.fileno())
+            file.write(b"whole")
+
+    monkeypatch.setattr("dcontrol.learning.train.Session", Instant)
+    monkeypatch.setattr(type(finished), "plot", plot)
+    return lambda out, **more: dc.train(task, out=out, progress=False, **more)
+
+
+def states_at_a_kill(train, out, monkeypatch, **more):
+    """Copies of `out` from before each change to it: what a kill at that moment would leave."""
+    copies = []
+
+    def copying(real):
+        def call(*args, **keywords):
+            copies.append(shutil.copytree(out, f"{out}-{len(copies)}"))
+            return real(*args, **keywords)
+
+        return call
+
+    with monkeypatch.context() as patch:
+        for name in ("fsync", "replace", "unlink", "rmdir"):
+            patch.setattr(os, name, copying(getattr(os, name)))
+        train(out, **more)
+    return list(map(Path, copies))
+
+
+@pytest.mark.parametrize("seed", [0, [0, 1]])
+def test_a_kill_at_any_point_of_saving_resumes(seed, train, tmp_path, monkeypatch):
+    listing = lambda folder: sorted(str(path.relative_to(folder)) for path in folder.rglob("*"))
+    wanted = FILES if seed == 0 else ["0", "1", *(f"{i}/{name}" for i in seed for name in FILES)]
+    (tmp_path / "run").mkdir()
+    killed = states_at_a_kill(train, tmp_path / "run", monkeypatch, seed=seed)
+    assert len(killed) > 20
+    # The resumed run is killed too, while old and new files lie side by side.
+    halfway = next(copy for copy in killed if (copy / ("0" if seed else "") / FILES[1]).exists())
+    killed += states_at_a_kill(train, halfway, monkeypatch, seed=seed)
+    for copy in killed:
+        if copy != halfway:
+            train(copy, seed=seed)
+        assert listing(copy) == sorted(wanted)
+        assert all(path.read_bytes().endswith(b"whole") for path in copy.rglob("*.png"))
+        with pytest.raises(dc.InputError, match="exists already"):
+            train(copy, seed=seed)
+        assert listing(copy) == sorted(wanted)
+
+
+def test_a_file_that_was_changed_after_a_kill_is_kept(train, tmp_path, monkeypatch):
+    copies = states_at_a_kill(train, tmp_path / "run", monkeypatch)
+    killed = next(copy for copy in copies if (copy / "metrics.json").exists())
+    (killed / "metrics.json").write_text("mine")
+    with pytest.raises(dc.InputError, match=r"metrics\.json exists already"):
+        train(killed)
+    assert (killed / "metrics.json").read_text() == "mine"
+
+
+HOLDER = """
+import pathlib, sys
+from dcontrol.learning.folder import claimed
+with claimed(pathlib.Path(sys.argv[1])):
+    print(flush=True)
+    input()
+"""
+
+
+def test_a_folder_has_one_writer_until_that_is_killed(train, finished, tmp_path):
+    out, pipes = tmp_path / "0", {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, "-c", HOLDER, out], cwd=ROOT, **pipes) as holder:
+        holder.stdout.readline()
+        for write in (train, finished.save, lambda out: train(out.parent, seed=[0])):
+            with pytest.raises(dc.InputError, match="Another training is using"):
+                write(out)
+        holder.kill()
+    train(out)
+    assert {path.name for path in out.iterdir()} == set(FILES)
+
+
+def test_bad_input_leaves_no_folder(task, tmp_path):
+    with pytest.raises(dc.InputError, match="no arrays to train"):
+        dc.train(task, lambda y: y[:1], out=tmp_path / "runs/new")
+    assert not list(tmp_path.iterdir())
 
 
 def start(*args, **environment):
