@@ -3,7 +3,6 @@
 import contextlib
 import itertools
 import json
-import os
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
@@ -15,6 +14,7 @@ import dcontrol as dc
 
 from ..errors import Error, InputError, Interrupted, TrainingError
 from . import sources
+from .cache import keep_compiled_code as _keep_compiled_code
 
 app = typer.Typer(
     help="Train controllers through simulated rollouts, and check their stability margins.",
@@ -30,15 +30,6 @@ Delay = Annotated[float | None, typer.Option(help="Least delay margin, in second
 Disk = Annotated[float | None, typer.Option(help="Least disk margin.")]
 
 
-def _keep_compiled_code() -> None:
-    import jax
-
-    if not jax.config.values["jax_compilation_cache_dir"]:
-        home = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
-        jax.config.update("jax_compilation_cache_dir", str(Path(home) / "dcontrol"))
-        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)
-
-
 @contextlib.contextmanager
 def _command() -> Iterator[None]:
     """Turn the library's errors into a line and an exit status."""
@@ -52,7 +43,7 @@ def _command() -> Iterator[None]:
 
 
 def _policy(run: Path) -> Any:
-    from ..learning.run import POLICY
+    from ..learning.folder import POLICY
 
     if not run.exists():
         raise InputError(f"{run} does not exist. Give a folder that `dcontrol train` wrote.")
@@ -79,22 +70,27 @@ def train(
 ) -> None:
     """Train a latent LQR, print its margins, and save the run."""
     with _command():
-        from ..learning.run import obstacle
+        from ..learning.folder import FolderTaken
 
-        name = sources.short_name(task)
+        name, loaded = sources.short_name(task), sources.load_task(task)
         choices = (Path("runs", f"{name}-{n}" if n > 1 else name) for n in itertools.count(1))
-        folder = out or next(path for path in choices if not (path.exists() and obstacle(path)))
         required = {"gain_db": gain_db, "phase_deg": phase_deg, "delay": delay, "disk": disk}
-        options = {"require": required, "out": folder, "source": sources.recorded(task, folder)}
-        saved = f"Saved the policy, its metrics, a plot and report.html in {folder}"
-        try:
-            typer.echo(f"{dc.train(sources.load_task(task), seed=seed, **options)}\n{saved}")
-        except TrainingError as error:
-            typer.echo(f"{error.run}\n{saved}")
-            raise
-        except Interrupted as stop:
-            typer.echo(f"{stop.run}\n{saved}\nInterrupted. Give the same command to resume.")
-            raise typer.Exit(130) from stop
+        # Only trying a folder tells if it is free: another command may be choosing one right now.
+        for folder in [out] if out else choices:
+            options = {"require": required, "out": folder, "source": sources.recorded(task, folder)}
+            saved = f"Saved the policy, its metrics, a plot and report.html in {folder}"
+            try:
+                typer.echo(f"{dc.train(loaded, seed=seed, **options)}\n{saved}")
+                return
+            except FolderTaken:
+                if out:
+                    raise
+            except TrainingError as error:
+                typer.echo(f"{error.run}\n{saved}")
+                raise
+            except Interrupted as stop:
+                typer.echo(f"{stop.run}\n{saved}\nInterrupted. Give the same command to resume.")
+                raise typer.Exit(130) from stop
 
 
 @app.command()

@@ -2,11 +2,13 @@ import json
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 from typer.testing import CliRunner
 
 from dcontrol.cli.main import app
+from dcontrol.learning.folder import claimed
 
 PLANT = """
 import dcontrol as dc
@@ -48,6 +50,16 @@ def test_train_and_check_a_users_file(call, tmp_path):
     assert short.exit_code == 1 and json.loads(short.stdout)["shortfalls"][0].startswith("gain_db")
     changed = call("check", "moved/run", "--task", "worse.py")
     assert changed.exit_code == 1 and "unstable" in changed.stdout
+
+
+def test_train_passes_over_folders_that_are_in_use_or_finished(call, tmp_path):
+    (tmp_path / "mine.py").write_text(PLANT.format(pole=1.2))
+    (tmp_path / "runs/mine-2").mkdir(parents=True)
+    (tmp_path / "runs/mine-2/policy.dcz").touch()
+    with claimed(Path("runs/mine")):
+        assert call("train", "mine.py").stdout.endswith("in runs/mine-3\n")
+        refused = call("train", "mine.py", "-o", "runs/mine")
+    assert refused.exit_code == 2 and "Another training is using" in refused.stderr
 
 
 @pytest.mark.parametrize(
