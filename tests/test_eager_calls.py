@@ -1,9 +1,12 @@
+import re
+
+import equinox as eqx
 import jax.monitoring
 import numpy as np
 import pytest
 
 import dcontrol as dc
-from tests.common import balancing, linear_plant
+from tests.common import balancing, linear_plant, quadratic
 
 
 def test_new_numbers_compile_nothing():
@@ -46,3 +49,29 @@ def test_what_cannot_fit_in_memory_is_refused_with_the_estimate():
     ):
         with pytest.raises(dc.InputError, match=r"about [\d,]+ GB"):
             call()
+
+
+def test_products_of_matrices_ask_for_full_precision():
+    """A GPU rounds the factors of any other to 10 bits."""
+    rng = np.random.default_rng(0)
+    A, B = rng.normal(size=(14, 14)) / 9, rng.normal(size=(14, 2))
+    task = dc.Task(
+        linear_plant(A, B, dt=1, discrete=True), cost=quadratic, horizon=3, start=np.ones(14)
+    )
+    latent, x = dc.LatentLQR(task), np.ones((2, 14), np.float32)
+    network = eqx.nn.MLP(14, 2, 16, 1, key=jax.random.key(0))
+    program, mpc = dc.compile(task, latent), dc.MPC(task, horizon=2)
+    pid, eye = dc.PID(np.ones((2, 14)), dt=1), np.eye(14)
+    for call in (
+        lambda x: program.value_and_grad(latent, x),
+        lambda x: program.value_and_grad(network, x),
+        lambda x: [policy.step(policy.init(x[0]), x[0]) for policy in (latent, pid, mpc)],
+        jax.grad(lambda x: dc.simulate(task.plant, pid, x, steps=2).x.sum()),
+        jax.grad(lambda x: dc.margin_loss(task.plant, dc.PID(x, dt=1), disk=1)),
+        jax.grad(lambda x: dc.lqr(dc.StateSpace(A, x.T, eye, dt=1), eye, eye[:2, :2]).K.sum()),
+        jax.grad(lambda x: dc.lqg(dc.StateSpace(A, x.T, B.T, dt=1), *[eye, eye[:2, :2]] * 2).cost),
+        jax.grad(lambda x: dc.StateSpace(A / 2, x.T, B.T, dt=1).feedback(0.01).h2_norm()),
+        jax.grad(lambda x: dc.StateSpace(A, x.T, B.T).sample(0.1).B.sum()),
+    ):
+        products = re.findall(r"stablehlo.dot_general.*", jax.jit(call).lower(x).as_text())
+        assert products and all("HIGHEST" in line for line in products)

@@ -15,6 +15,7 @@ from ..model import trim
 from ..model.linearize import exact_at_equilibria
 from ..model.plant import Plant
 from ..model.policy import goal_of
+from ..model.signals import check_same_names
 from ..model.task import Task
 from ..model.user_policy import as_policy
 from ..simulation.simulate import resting_input
@@ -43,6 +44,8 @@ def operating_point(plant: Plant, policy: Any, at: Any) -> tuple[Any, Any]:
     if at is None:
         return guess, u
     if isinstance(at, trim.Equilibrium):
+        own = at.signals and at.signals.states
+        check_same_names(own, plant.states, "states", "`at` has", "the plant")
         return at.x, at.u
     if isinstance(at, Mapping):
         found = trim.search(plant, guess, u, *trim.selection(plant, at, "at"))

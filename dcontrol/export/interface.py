@@ -44,7 +44,10 @@ def _sizes(policy: Any) -> tuple[int, int]:
         xp = np if isinstance(parts[0], np.ndarray) else jnp
         return first_input(policy, xp.concatenate(parts))
 
-    size = fewest_outputs(policy)
+    try:
+        size = fewest_outputs(policy)
+    except InputError as error:
+        raise InputError(f"{error} If it needs more outputs, pass `plant`.") from error
     count = trace(act, "policy", [np.zeros(size)]).out_avals[0].size
     try:
         wider = trace(act, "policy", [np.zeros(size), np.zeros(1)])

@@ -108,18 +108,18 @@ def _digest(manifest: str, arrays: dict[str, np.ndarray]) -> str:
     return digest.hexdigest()
 
 
-def save(policy: Any, path: str | os.PathLike, *, plant: Plant | None = None) -> None:
+def save(policy: Any, path: str | os.PathLike, *, outputs: int | None = None) -> None:
     """Write a policy or a fitted model to one file.
 
     Of a user's own function or module, the arrays and plain numbers among its fields are kept, and
-    enough of its behaviour for `load` to refuse another. `plant` gives the number of outputs, for
+    enough of its behaviour for `load` to refuse another. `outputs` is the number of outputs, for
     such a policy that does not show it.
     """
     if not (callable(policy) or is_stateful(policy) or _is_stored(policy)):
         raise ArchiveError(
             f"`policy` is a {type(policy).__name__}. The order is save(policy, path)."
         )
-    writer = _Writer(plant and len(plant.outputs))
+    writer = _Writer(outputs)
     whole = adopted(policy) if callable(policy) else policy
     manifest, arrays = json.dumps(writer.describe(whole, "policy")), writer.arrays
     header = {"manifest": manifest, "sha256": _digest(manifest, arrays)}

@@ -38,7 +38,10 @@ def witness_of(value: Any, outputs: int | None) -> Witness | None:
     try:
         return Witness.of(exercised(value, [np.zeros(outputs or _some_outputs(value))] * 3))
     except InputError as error:
-        raise ArchiveError(f"The policy cannot be saved, as it cannot be run: {error}") from error
+        raise ArchiveError(
+            f"The policy cannot be saved, as it cannot be run: {error} If it needs more outputs, "
+            "give their number as `outputs`."
+        ) from error
 
 
 def _some_outputs(policy: object) -> int:

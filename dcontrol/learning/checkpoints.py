@@ -1,8 +1,8 @@
 """Checkpoints: the policy and optimiser state after each stretch of gradient steps.
 
-Each is filed under a hash of everything that went into its stretch. A run that is started again
-walks the same search with the same random numbers, and finds those stretches already done. A run
-of another task or seed finds none, so it can never resume from the wrong state.
+Each is filed under a hash of the numbers and the code that went into its stretch. A run that is
+started again walks the same search with the same random numbers, and finds those stretches already
+done. A run of another task or seed finds none, so it can never resume from the wrong state.
 """
 
 import contextlib
@@ -19,6 +19,7 @@ import safetensors.numpy
 from ..eager import to_numpy
 from ..errors import InputError
 from ..io.atomic import write_atomically
+from ..model.user_policy import code_digests
 from ..simulation import devices
 
 
@@ -38,7 +39,7 @@ class Checkpoints:
         if self._folder is None:
             return to_numpy(function(*args))
         inputs = [leaf for leaf in jax.tree.leaves(args) if hasattr(leaf, "dtype")]
-        path = self._folder / f"{_digest(inputs)}.stretch"
+        path = self._folder / f"{_digest([*inputs, *code_digests(args)])}.stretch"
         found = self._read(path)
         if devices.all_agree(found is not None) and found is not None:
             return jax.tree.structure(like).unflatten(found)

@@ -68,25 +68,27 @@ class Run(eqx.Module):
 
     def write(self, folder: RunFolder, source: list[str] | None) -> None:
         """`save`, to a folder that is held already."""
-        figures = {name: getattr(self.evaluation, name) for name in ("cost", "settled", "diverged")}
+        names = ("cost", "settled", "diverged", "tolerance", "offset")
+        figures = {name: getattr(self.evaluation, name) for name in names}
         metrics = {
             "task": source,
             "seed": self.seed,
             "interrupted": self.interrupted,
             "problems": self.problems,
             "evaluation": figures,
-            "margins": self.margins and self.margins.to_dict(),
+            "margins": None if self.margins is None else self.margins.to_dict(),
             "diverged_in_training": self.diverged,
             "history": self.history,
         }
         with folder.staging() as staging:
-            save(self.policy, staging / POLICY)
+            save(self.policy, staging / POLICY, outputs=len(self.response.signals.outputs))
             write_atomically(staging / METRICS, json.dumps(plain(metrics), indent=1).encode())
             self.plot(staging / PLOT)
             self.plot(staging / PAGE)
 
     def __repr__(self) -> str:
-        return "\n".join(str(part) for part in (self.policy, self.evaluation, self.margins) if part)
+        parts = (self.policy, self.evaluation, self.margins)
+        return "\n".join(str(part) for part in parts if part is not None)
 
 
 def task_source(folder: Path) -> list[str]:

@@ -116,6 +116,7 @@ def _check(runs: list[Run], several: bool) -> None:
             warnings.warn(
                 f"{label}The policy is stable at the goal, but only {run.evaluation.settled:.1%} "
                 f"of episodes settle there ({run.evaluation.diverged:.1%} diverge). The horizon "
-                "may be too short, the limits too tight, or the noise larger than `tolerance`.",
+                "may be too short, the limits too tight, or the noise larger than `tolerance`. "
+                f"{run.evaluation.final_errors()}.",
                 stacklevel=3,
             )

@@ -83,7 +83,7 @@ def check_same_names(
     own, other = (reprlib.repr(list(each)) for each in (given, wanted))
     raise InputError(
         f"{subject} the {kind} {own}, but {whose} has {other}. They must be the same, in the same "
-        f"order. If only the names differ, use plant.replace({kind}=...)."
+        "order." + f" If only the names differ, use plant.replace({kind}=...)." * (kind != "states")
     )
 
 
@@ -98,12 +98,12 @@ def limits(given: Any, size: int | tuple[str, ...], argument: str) -> tuple[np.n
         low, high = np.hstack(pairs)
         return low, high
     by_name = "" if isinstance(size, int) else ", or {name: (low, high)}"
-    forms = f"Give (lows, highs) as two NumPy arrays{by_name}."
+    forms = f"Give a tuple (lows, highs) of two NumPy arrays{by_name}."
     count = size if isinstance(size, int) else len(size)
     given = (-np.inf, np.inf) if given is None else given
     if isinstance(given, Mapping) or (hasattr(given, "__len__") and len(given) != 2):
         raise InputError(f"`{argument}` must be a pair (low, high), not {given!r}. {forms}")
-    two_arrays = isinstance(given, tuple | list) and all(hasattr(end, "shape") for end in given)
+    two_arrays = isinstance(given, tuple) and all(hasattr(end, "shape") for end in given)
     if isinstance(given, tuple | list):
         given = [e if e is not None else sign * np.inf for e, sign in zip(given, (-1, 1))]  # noqa: B905
     low, high = checks.interval(given, count, argument, finite=False)

@@ -263,4 +263,16 @@ def fewest_outputs(policy: object) -> int:
                 sizes += sorted({n for n in named if _MOST_GUESSED < n < 10**6} - set(sizes))
         else:
             return size
-    raise InputError(f"{first} If it takes more than {_MOST_GUESSED} outputs, pass `plant`.")
+    raise InputError(str(first))
+
+
+def code_digests(tree: PyTree) -> list[bytes]:
+    """What tells the users' code in a tree from any other, also in another process."""
+
+    def snapshots(part: object) -> list[Snapshot | None]:
+        if isinstance(part, UserPolicy):
+            return [part.start, *(snapshot for _, snapshot in part.steps)]
+        return [part.snapshot] if isinstance(part, UserFunction) else []
+
+    parts = jax.tree.leaves(tree, is_leaf=lambda part: isinstance(part, UserFunction | UserPolicy))
+    return [found.digest for part in parts for found in snapshots(part) if found is not None]

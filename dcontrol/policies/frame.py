@@ -11,7 +11,8 @@ from ..design.local_design import LocalDesign
 from ..eager import Array
 from ..errors import InputError
 from ..io.archive import stored
-from ..model.policy import Goal, Policy
+from ..model.faults import FaultTolerant
+from ..model.policy import Goal
 from ..model.signals import WIDE, Constants, Signals, clip, wrap
 from ..model.task import Task
 
@@ -133,7 +134,7 @@ class WideFrame(Frame):
         return super()._equilibrium(_like(self.held, moved) @ moved)
 
 
-class Framed(Policy):
+class Framed(FaultTolerant):
     """A policy that was made for a task."""
 
     frame: eqx.AbstractVar[Frame]

@@ -16,7 +16,6 @@ from ..eager import Array, cast, default_float, is_concrete, jit, precise
 from ..errors import InputError
 from ..io.archive import stored
 from ..linear.dense import module, product, solve
-from ..model.faults import FaultTolerant
 from ..model.function import UserFunction
 from ..model.policy import Goal, changed
 from ..model.signals import WIDE, excess
@@ -41,7 +40,7 @@ class LatentState(NamedTuple):
 
 
 @stored
-class LatentLQR(Framed, FaultTolerant):
+class LatentLQR(Framed):
     """`u = u_goal - K z`, limited, with `z` from an encoder and `K` the LQR gain of (A, B, Q, R).
 
     A new one is the LQR of the plant's linearisation at the goal, behind a state estimate.

@@ -13,6 +13,7 @@ from ..errors import InputError
 from ..io.archive import stored
 from ..linear.statespace import StateSpace
 from ..model.policy import Goal, Scales, changed
+from ..model.signals import check_same_names
 from ..model.trim import Equilibrium
 from .frame import Frame, Framed
 
@@ -36,13 +37,15 @@ class LinearPolicy(Framed):
 
     def init(self, y: Any) -> LinearState:
         dtype = self.frame.measurement(y).dtype
-        return LinearState(jnp.zeros(len(self.A), dtype), jnp.zeros(len(self.C), dtype))
+        return LinearState(jnp.zeros(len(self.A), dtype), self.frame.resting_input(dtype))
 
-    def step(
-        self, state: LinearState, y: Any, reference: Any = None, applied: Any = None
+    def control_law(
+        self, state: LinearState, y: Array, reference: Array | None, applied: Array | None
     ) -> tuple[LinearState, Array]:
-        reference, applied = (a if a is None else jnp.asarray(a) for a in (reference, applied))
         return _step(self, state, self.frame.measurement(y), reference, applied)
+
+    def last_input(self, state: LinearState) -> Array:
+        return state.u
 
     def replace(self, *, dt: float) -> Any:
         """The same law at another sample time, if it has no state."""
@@ -64,10 +67,10 @@ def _step(
 ) -> tuple[LinearState, Array]:
     frame, (policy, state) = policy.frame, cast((policy, state), y.dtype)
     seen = frame.see(y, reference)
-    last = state.u if applied is None else frame.deviation(applied.astype(y.dtype).reshape(-1))
+    last = frame.deviation(state.u if applied is None else applied.astype(y.dtype).reshape(-1))
     now = state.partial + policy.E @ (last - seen.holding)
     u = frame.limit(frame.wanted_input(seen.holding + policy.C @ now + policy.D @ seen.error))
-    return LinearState(policy.A @ now + policy.B @ seen.error, frame.deviation(u)), u
+    return LinearState(policy.A @ now + policy.B @ seen.error, u), u
 
 
 def placed(
@@ -89,6 +92,11 @@ def placed(
             f"The design has {m} inputs and {p} outputs, but the plant of `trim` has "
             f"{len(signals.inputs)} and {len(signals.outputs)}."
         )
+    for kind in ("inputs", "outputs"):
+        if kind == "inputs" or len(measured) == len(system.C):
+            check_same_names(
+                getattr(system, kind), getattr(signals, kind), kind, "The design has", "`trim`"
+            )
     if law.dt is None:
         law = law.sample(signals.dt if dt is None else dt)
     elif dt is not None and not np.isclose(dt, law.dt):

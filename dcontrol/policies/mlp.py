@@ -13,7 +13,6 @@ from ..design.local_design import local_design
 from ..eager import Array, brief_jit, cast, default_float, jit
 from ..errors import InputError
 from ..io.archive import stored
-from ..model.faults import FaultTolerant
 from ..model.policy import changed
 from ..model.task import Task
 from .frame import Frame, Framed
@@ -21,7 +20,7 @@ from .network import Trunk
 
 
 @stored
-class MLP(Framed, FaultTolerant):
+class MLP(Framed):
     """`u = u_goal + net(y) - net(y_goal)`, limited: a tanh network with no memory.
 
     A new one has the slope of the local LQR at the goal.

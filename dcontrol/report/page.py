@@ -66,8 +66,8 @@ def write_page(run: Run, path: str | os.PathLike) -> None:
         run=run,
         verdict=verdict + " (interrupted)" * run.interrupted,
         problems=run.problems,
-        notes=run.margins.notes if run.margins else (),
-        table=run.margins and run.margins.table(),
+        notes=() if run.margins is None else run.margins.notes,
+        table=[] if run.margins is None else run.margins.table(),
         sections=[(*words, list(map(_embedded, figures))) for *words, figures in _sections(run)],
     )
     write_atomically(Path(path), text.encode())
