@@ -19,8 +19,8 @@ lint: $(VENV)/has-test $(VENV)/has-lint
 # Installs the least version of each direct dependency that pyproject.toml allows, and uses them.
 lowest: $(VENV)/has-lowest
 	$(BIN)/uv venv -q --clear --python 3.11 build/lowest
-	$(BIN)/uv pip install -q --python build/lowest --resolution lowest-direct ".[control,gymnasium]"
-	build/lowest/bin/python -P tests/lowest_versions.py
+	$(BIN)/uv pip install -q --python build/lowest --resolution lowest-direct -e ".[control,gymnasium]"
+	build/lowest/bin/python tests/lowest_versions.py
 
 benchmark: $(VENV)/has-benchmark
 	$(BIN)/python -m experiments.benchmarks

@@ -86,7 +86,15 @@ def other_libraries():
 
 
 if __name__ == "__main__":
-    uses = (command_line, archives, log_files, margins_and_plots, solvers, other_libraries, training)
+    uses = (
+        command_line,
+        archives,
+        log_files,
+        margins_and_plots,
+        solvers,
+        other_libraries,
+        training,
+    )
     failed = False
     with tempfile.TemporaryDirectory() as folder:
         os.chdir(folder)

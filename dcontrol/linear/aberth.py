@@ -91,7 +91,7 @@ class Characteristic:
             settled = np.concatenate([np.zeros(swamped), z[swamped:]])
             unexplained = slope - circle * _repulsion(circle, settled)
             if (missing := math.ceil(abs(unexplained.mean()) - 0.1)) == 0:
-                return np.where(np.abs(z.imag) < 100 * EPS * np.abs(z), z.real, z)
+                return np.where(np.abs(np.imag(z)) < 100 * EPS * np.abs(z), np.real(z), z)
             # Start where on the circle the missing roots show most.
             share = np.cumsum(np.abs(unexplained) ** 2)
             places = np.searchsorted(share, share[-1] * (np.arange(missing) + 0.4) / missing)
@@ -115,7 +115,7 @@ class Characteristic:
         return np.delete(z, moving)
 
     def _clear_circle(self, radius: float, depth: int) -> tuple[np.ndarray, np.ndarray] | None:
-        """The first circle beyond `radius` on which p is clear of rounding, and `z p' / p` there."""
+        """The first circle beyond `radius` where p is clear of rounding, and `z p' / p` on it."""
         for step in range(1, 40):
             circle = _circle(radius * np.exp(step / depth), 8 * depth + self.degree, 0.29)
             if self(circle[::16])[1].max() < _CLEAR:
@@ -151,10 +151,10 @@ def _least_shifts(terms: Terms, size: int) -> tuple[np.ndarray, np.ndarray]:
 
 def _repulsion(points: np.ndarray, roots: np.ndarray) -> np.ndarray:
     """The sum of `1 / (point - root)` over the other roots. Real arithmetic is the quicker."""
-    x, y = roots.real.copy(), roots.imag.copy()
+    x, y = np.real(roots).copy(), np.imag(roots).copy()
 
     def batch(points: np.ndarray) -> tuple[np.ndarray]:
-        across, up = points.real[:, None] - x[None], points.imag[:, None] - y[None]
+        across, up = np.real(points)[:, None] - x[None], np.imag(points)[:, None] - y[None]
         weights = across * across
         weights += up * up + 1e-300
         np.reciprocal(weights, out=weights)

@@ -48,8 +48,8 @@ def parallel(one: Realization, other: Realization) -> Realization:
 def _in_one_precision(one: Realization, other: Realization) -> tuple[Realization, Realization]:
     arrays = matrices.common_precision(*one[:4], *one.rising, *other[:4], *other.rising)
     split = 4 + len(one.rising)
-    first, second = (Realization(*p[:4], tuple(p[4:])) for p in (arrays[:split], arrays[split:]))
-    return first, second
+    (A, B, C, D, *P), (a, b, c, d, *Q) = arrays[:split], arrays[split:]
+    return Realization(A, B, C, D, tuple(P)), Realization(a, b, c, d, tuple(Q))
 
 
 def _powers(system: Realization) -> tuple[Array, ...]:

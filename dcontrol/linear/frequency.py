@@ -107,7 +107,7 @@ def in_batches(
     width: int,
     numbers: int = 2**16,
 ) -> Any:
-    """`function(points)`, a few at a time: it takes `width` numbers for each, of `numbers` in all."""
+    """`function(points)` in batches of about so many `numbers`, where a point takes `width`."""
     step = max(numbers // width, 1)
     parts = [function(points[i : i + step]) for i in range(0, max(len(points), 1), step)]
     return tuple(map(np.concatenate, zip(*parts, strict=True)))

@@ -62,7 +62,9 @@ def core_states(A: csr_array, most: int) -> np.ndarray | None:
         if not len(cyclic):
             # With the states where paths join, or else those where they part, no two entries in
             # different rows and columns share a line. That keeps the polynomials few and short.
-            wider = min((core | ((A != 0).sum(axis) > 1) for axis in (1, 0)), key=np.count_nonzero)
+            wider = min(
+                (core | (csr_array(A != 0).sum(axis) > 1) for axis in (1, 0)), key=np.count_nonzero
+            )
             return np.flatnonzero(wider if wider.sum() <= 2 * most else core)
         traffic = links.sum(0) * links.sum(1)
         core[others[[np.argmax(traffic * (labels == label)) for label in cyclic]]] = True
@@ -72,9 +74,9 @@ def core_states(A: csr_array, most: int) -> np.ndarray | None:
 def eliminated(whole: csr_array, order: int, core: np.ndarray) -> Terms:
     """The paths among the core and the signals, with the number of other states on each as power.
 
-    `whole` is (A, B; C, D), and A has `order` rows. The result has the core first, then the signals.
+    `whole` is (A, B; C, D), and A has `order` rows. In the result the core comes first.
     """
-    kept = np.concatenate([core, np.arange(order, whole.shape[0])])
+    kept = np.concatenate([core, np.arange(order, np.shape(whole)[0])])
     lines = np.setdiff1d(np.arange(order), core)
     to_kept, to_lines = whole[kept], whole[lines]
     out, along = to_kept[:, lines], to_lines[:, lines]
@@ -95,7 +97,7 @@ def without_copies(A: csr_array) -> csr_array:
     A predictor holds the same past inputs as the plant. Left apart, the two registers would turn
     rounding errors into a ring of poles that the loop does not have.
     """
-    n, diagonal = A.shape[0], A.diagonal()[A.indices]
+    n, diagonal = np.shape(A)[0], A.diagonal()[A.indices]
     # The diagonal has been stored less 1, which rounds it. Its copy in another row has not.
     values = np.where((diagonal != 0) & ((A.data - 1) + 1 == diagonal), diagonal, A.data)
     twin, states = np.arange(n), list(range(n))

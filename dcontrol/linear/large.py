@@ -74,7 +74,7 @@ class Delayed:
         core = lags.core_states(A, MOST_CORE_STATES)
         if core is None:
             A, core = self._A, self._core
-        return Characteristic(lags.eliminated(A, A.shape[0], core), len(core))
+        return Characteristic(lags.eliminated(A, np.shape(A)[0], core), len(core))
 
     @functools.cached_property
     def _roots(self) -> np.ndarray | None:
@@ -152,9 +152,13 @@ class LargeSystem:
 
     @functools.cached_property
     def unit(self) -> float:
-        """The v at a quarter turn. In continuous time the axis is bent to a circle to put it there."""
+        """The v at a quarter turn of the circle, to which a continuous system's axis is bent."""
         sizes = np.abs(self.form.poles)
-        return 1.0 if self.form.dt is not None or not sizes.any() else float(np.median(sizes[sizes > 0]))
+        return (
+            1.0
+            if self.form.dt is not None or not sizes.any()
+            else float(np.median(sizes[sizes > 0]))
+        )
 
     @functools.cached_property
     def panels(self) -> Panels:
@@ -214,10 +218,10 @@ class LargeResponse(Response):
         return self._large.v(self._large.panels.roots(values))
 
     def real_frequencies(self) -> np.ndarray:
-        return self._roots(self._table()[:, 0, 0].imag)
+        return self._roots(np.imag(self._table()[:, 0, 0]))
 
     def imaginary_frequencies(self) -> np.ndarray:
-        return self._roots(self._table()[:, 0, 0].real + self._added)
+        return self._roots(np.real(self._table()[:, 0, 0]) + self._added)
 
     def level_frequencies(self, level: float, scale: np.ndarray | None = None) -> np.ndarray:
         G = self._shifted(self._table()) / level

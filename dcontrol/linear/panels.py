@@ -25,7 +25,7 @@ class Panels:
 
     def __init__(self, poles: np.ndarray, order: int) -> None:
         poles = poles[np.isfinite(poles)]
-        tree = KDTree(np.column_stack([np.abs(poles.imag), poles.real]))
+        tree = KDTree(np.column_stack([np.abs(np.imag(poles)), np.real(poles)]))
         count = int(np.pi * order / (2 * _MOST_TURN)) + 8
         half = np.pi / count / 2
         waiting, middles, halves = (2 * np.arange(count) + 1) * half, [], []
@@ -44,7 +44,9 @@ class Panels:
         """Angles that include all where the function with these values at `nodes` is 0."""
         series = values.reshape(len(self.middles), -1) @ _TO_COEFFICIENTS
         sizes = np.abs(series)
-        (which,) = np.nonzero((sizes[:, 0] < 1.01 * sizes[:, 1:].sum(1)) & np.isfinite(sizes).all(1))
+        (which,) = np.nonzero(
+            (sizes[:, 0] < 1.01 * sizes[:, 1:].sum(1)) & np.isfinite(sizes).all(1)
+        )
         series = series[which] / sizes[which].max(1, keepdims=True)
         last = np.where(np.abs(series[:, -1:]) < 1e-14, 1e-14, series[:, -1:])
         recurrence = (np.eye(_DEGREE, k=1) + np.eye(_DEGREE, k=-1)) / 2

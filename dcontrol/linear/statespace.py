@@ -1,6 +1,5 @@
 """Linear time-invariant systems in either time domain."""
 
-import functools
 import math
 from typing import Any, cast
 
@@ -15,6 +14,7 @@ from ..errors import InputError
 from . import connections, foreign, matrices, norms
 from .companion import companion
 from .connections import Realization
+from .delays import all_pass, shift_register
 from .dense import hold_integral, module
 from .foreign import Names
 
@@ -32,7 +32,9 @@ class LinearSystem(eqx.Module):
         inputs = _shape(self)[1]
         first = _fitting(self, other, inputs)
         if (outputs := _shape(first)[0]) != inputs:
-            raise InputError(f"A system with {outputs} outputs cannot feed one with {inputs} inputs.")
+            raise InputError(
+                f"A system with {outputs} outputs cannot feed one with {inputs} inputs."
+            )
         dt, delay = _common_dt(self, first), _base(self).delay + _base(first).delay
         return _system(connections.series(_form(self), _form(first)), dt, delay)
 
@@ -193,7 +195,7 @@ class StateSpace(LinearSystem):
 
 
 class Improper(LinearSystem):
-    """`base + rising[0] s + rising[1] s^2 + ...`, with z for s if it is sampled, as an ideal PID is.
+    """`base + rising[0] s + rising[1] s^2 + ...`, such as an ideal PID. If sampled, s is z.
 
     It has the `dt` and the delay of `base`. Connections give a `StateSpace` once they are proper.
     """
@@ -202,7 +204,7 @@ class Improper(LinearSystem):
     rising: tuple[Float[Array, "p m"], ...]
 
     def proper(self, name: str = "This system") -> StateSpace:
-        """Raises, unless the coefficients are traced: then it is NaN if any of `rising` is not 0."""
+        """Raises. With traced coefficients, it gives NaN instead if any of `rising` is not 0."""
         if is_concrete(self.rising):
             remedy = "add a fast pole" if self.base.dt is None else "delay it"
             raise InputError(
@@ -245,7 +247,9 @@ def _shape(system: LinearSystem) -> tuple[int, int]:
 
 def _form(system: LinearSystem) -> Realization:
     """The system's matrices, without its delay."""
-    return Realization(*_parts(_base(system)), system.rising if isinstance(system, Improper) else ())
+    return Realization(
+        *_parts(_base(system)), system.rising if isinstance(system, Improper) else ()
+    )
 
 
 def _undelayed(system: LinearSystem, sections: int | None = None) -> Realization:
@@ -254,13 +258,11 @@ def _undelayed(system: LinearSystem, sections: int | None = None) -> Realization
     if not base.delay:
         return _form(system)
     if base.dt is not None:
-        line = _delay_line(checks.samples(base.delay, base.dt), inputs)
+        line = shift_register(checks.samples(base.delay, base.dt), inputs)
     elif sections is None:
         raise InputError("A delay in continuous time has no finite model. Use `sample(dt)` first.")
     else:
-        one = functools.reduce(connections.series, [_all_pass(base.delay / sections)] * sections)
-        A, B, C, D = (np.kron(M, np.eye(inputs)) for M in one[:4])
-        line = Realization(A, B, C, D)
+        line = all_pass(base.delay, sections, inputs)
     return connections.series(_form(system), line)
 
 
@@ -272,7 +274,9 @@ def _fitting(system: LinearSystem, other: object, size: int) -> StateSpace:
         form, dt, _ = foreign.read(other, "other", unspecified=_base(system).dt)
         return _system(form, dt)
     gain = checks.real(other, "other")
-    gain = gain * np.eye(size, dtype=gain.dtype) if gain.ndim == 0 else matrices.matrix(gain, "other")
+    gain = (
+        gain * np.eye(size, dtype=gain.dtype) if gain.ndim == 0 else matrices.matrix(gain, "other")
+    )
     p, m = gain.shape
     return StateSpace(np.zeros((0, 0)), np.zeros((0, m)), np.zeros((p, 0)), gain)
 
@@ -298,23 +302,6 @@ def _parts(system: StateSpace) -> tuple[Array, Array, Array, Array]:
     return system.A, system.B, system.C, system.D
 
 
-def _delay_line(samples: int, signals: int) -> Realization:
-    """A shift register for each signal, with the newest values first."""
-    n = samples * signals
-    out = np.eye(signals, n, n - signals)
-    return Realization(np.eye(n, k=-signals), np.eye(n, signals), out, np.zeros((signals, signals)))
-
-
-def _all_pass(delay: float) -> Realization:
-    """The Pade approximant of order 8, as a lossless ladder, which is well conditioned."""
-    odd = 2.0 * np.arange(8) + 1
-    coupling = 1 / np.sqrt(odd[1:] * odd[:-1])
-    # The continued fraction of tanh(s * delay / 2) gives the system in the variable 1/s.
-    A = (np.diag(coupling, 1) - np.diag(coupling, -1) - np.diag(np.eye(8)[0])) * delay / 2
-    inverse, b = np.linalg.inv(A), np.eye(8)[0] * math.sqrt(delay)
-    return _form(StateSpace(inverse, inverse @ b, b @ inverse, 1 + b @ inverse @ b))
-
-
 def tf(num: ArrayLike, den: ArrayLike, *, dt: float | None = None, delay: float = 0) -> StateSpace:
     """The system `num / den`, with coefficients from the highest power of s, or of z, down.
 
@@ -334,7 +321,7 @@ def _system(form: Realization, dt: float | None, delay: float = 0, **names: Name
     if not rising:
         return proper
     if dt is not None and (spare := checks.samples(delay, dt) - len(rising)) >= 0:
-        line = _delay_line(len(rising), D.shape[1])  # The delay makes up for the lead.
+        line = shift_register(len(rising), D.shape[1])  # The delay makes up for the lead.
         return _system(connections.series(form._replace(rising=rising), line), dt, spare * dt)
     return cast(StateSpace, Improper(proper, rising))
 
@@ -344,7 +331,7 @@ def as_system(system: object, name: str) -> StateSpace:
     if isinstance(system, LinearSystem):
         return cast(StateSpace, system)
     form, dt, names = foreign.read(system, name)
-    return _system(form, dt, **names)
+    return _system(form, dt, 0, **names)
 
 
 def as_statespace(system: object, name: str) -> StateSpace:

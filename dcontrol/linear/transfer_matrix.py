@@ -98,7 +98,7 @@ class _Poles:
     def __init__(self, entries: list[_Entry], shape: tuple[int, int], sampled: bool) -> None:
         self.entries, self.shape, self.sampled = entries, shape, sampled
         roots = np.concatenate([entry.roots for entry in entries])
-        self.roots = roots = roots.real + 1j * np.abs(roots.imag)
+        self.roots = roots = np.real(roots) + 1j * np.abs(np.imag(roots))
         self.owners = np.repeat(np.arange(len(entries)), [len(entry.roots) for entry in entries])
         self.at_zero = np.concatenate([_about_zero(entry) for entry in entries]) & (not sampled)
         distinct, first, index = np.unique(roots, return_index=True, return_inverse=True)
@@ -112,7 +112,7 @@ class _Poles:
     def _reaches(den: np.ndarray, root: complex, places: np.ndarray) -> np.ndarray:
         """Whether rounding the coefficients could move this root to each place."""
         way = root + (places[:, None] - root) * np.array([[0.29, 0.61, 1.0]])
-        return (_conditioning(den, way) * _ROUNDING >= 1).all(1)
+        return _conditioning(den, way).min(1) * _ROUNDING >= 1
 
     def _pole(self, label: int) -> _Pole:
         own = self.labels == label
@@ -120,7 +120,7 @@ class _Poles:
         place = complex(roots.mean())
 
         def reaches(target: complex) -> bool:
-            return self.at_zero[own].any() or any(
+            return any(self.at_zero[own]) or any(
                 self._reaches(self.entries[owner].den, root, np.array([target]))[0]
                 for owner, root in zip(self.owners[own], roots, strict=True)
             )
@@ -133,7 +133,7 @@ class _Poles:
             radius = abs(place)
         edge = np.exp(1j * np.angle(place)) if self.sampled else 1j * place.imag
         marginal = reaches(edge)
-        outwards = np.abs(roots) - 1 if self.sampled else roots.real
+        outwards = np.abs(roots) - 1 if self.sampled else np.real(roots)
         stable = not marginal and outwards.max() < 0
         hidden = edge if marginal else roots[outwards.argmax()]
         return _Pole(label, place, radius, complex(hidden), stable)
@@ -157,7 +157,9 @@ class _Poles:
         rest = Realization(T[k:, k:], B[k:], C[:, :k] @ X + C[:, k:], D, rising)
         return Matrices(T[:k, :k], B[:k] - X @ B[k:], C[:, :k], 0 * D), entry._replace(system=rest)
 
-    def _least(self, pole: _Pole, parts: dict[int, Matrices], common: bool) -> tuple[Realization, int]:
+    def _least(
+        self, pole: _Pole, parts: dict[int, Matrices], common: bool
+    ) -> tuple[Realization, int]:
         """The minimal realisation of the partial fractions, and the most that one entry cancels."""
         around = pole.place + pole.radius * np.exp(1j * np.array([0.4, 1.7, 2.9]))
         gains, conditioning = np.zeros(self.shape), np.zeros(self.shape)
@@ -235,5 +237,7 @@ def _hidden_modes(pole: _Pole, count: int, shape: tuple[int, int]) -> list[Reali
     """So many states at the pole, which no input reaches and no output sees."""
     real, imaginary = pole.hidden.real, pole.hidden.imag
     A = np.array([[real, imaginary], [-imaginary, real]] if pole.place.imag else [[real]])
-    mode = Realization(A, np.zeros((len(A), shape[1])), np.zeros((shape[0], len(A))), np.zeros(shape))
+    mode = Realization(
+        A, np.zeros((len(A), shape[1])), np.zeros((shape[0], len(A))), np.zeros(shape)
+    )
     return [mode] * -(-count // len(A))

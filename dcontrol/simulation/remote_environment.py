@@ -37,7 +37,9 @@ def prepare_workers() -> None:
     gives an environment no other sign of how it will be run, hence the look at the call stack.
     """
     frame = inspect.currentframe()
-    while frame is not None and frame.f_code is not inspect.unwrap(AsyncVectorEnv.__init__).__code__:
+    while (
+        frame is not None and frame.f_code is not inspect.unwrap(AsyncVectorEnv.__init__).__code__
+    ):
         frame = frame.f_back
     if frame is not None:
         vector = frame.f_locals["self"]
@@ -158,7 +160,9 @@ def serve() -> None:
         while True:
             request = line.recv_bytes()
             try:
-                reply = cloudpickle.dumps((_on_host(server.answer(cloudpickle.loads(request))), None))
+                reply = cloudpickle.dumps(
+                    (_on_host(server.answer(cloudpickle.loads(request))), None)
+                )
             except Exception as error:
                 reply = cloudpickle.dumps((error, traceback.format_exc()))
             line.send_bytes(reply)

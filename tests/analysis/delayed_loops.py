@@ -14,7 +14,11 @@ def lags(inputs, samples, seed=0):
     rng, n = np.random.default_rng(seed), 2 * inputs
     rates = rng.uniform(1, 4, n) / (samples * DT)
     A = np.diag(rates[:inputs], inputs) - np.diag(rates)
-    B = np.eye(n, inputs, -inputs) * rates[:, None] @ (np.eye(inputs) + rng.uniform(0, 0.3, (inputs, inputs)))
+    B = (
+        np.eye(n, inputs, -inputs)
+        * rates[:, None]
+        @ (np.eye(inputs) + rng.uniform(0, 0.3, (inputs, inputs)))
+    )
     return dc.StateSpace(A, B, np.eye(inputs, n)).sample(DT)
 
 
@@ -45,4 +49,6 @@ def predicted(plant, K, samples, model=None):
     B[n : n + m, m:] = B[n + line : n + line + m, m:] = -ahead
     D = np.block([[np.zeros((m, m)), -ahead], [np.zeros((n, m + n))]])
     closed = Matrices(A, B, np.vstack([law, np.eye(n, size)]), D)
-    return LinearLoop(closed, DT, *(tuple(f"{s}{i}" for i in range(k)) for s, k in (("u", m), ("y", n))))
+    return LinearLoop(
+        closed, DT, *(tuple(f"{s}{i}" for i in range(k)) for s, k in (("u", m), ("y", n)))
+    )
