@@ -76,7 +76,7 @@ def eliminated(whole: csr_array, order: int, core: np.ndarray) -> Terms:
 
     `whole` is (A, B; C, D), and A has `order` rows. In the result the core comes first.
     """
-    kept = np.concatenate([core, np.arange(order, np.shape(whole)[0])])
+    kept = np.concatenate([core, np.arange(order, len(whole.diagonal()))])
     lines = np.setdiff1d(np.arange(order), core)
     to_kept, to_lines = whole[kept], whole[lines]
     out, along = to_kept[:, lines], to_lines[:, lines]
@@ -97,7 +97,7 @@ def without_copies(A: csr_array) -> csr_array:
     A predictor holds the same past inputs as the plant. Left apart, the two registers would turn
     rounding errors into a ring of poles that the loop does not have.
     """
-    n, diagonal = np.shape(A)[0], A.diagonal()[A.indices]
+    n, diagonal = len(A.diagonal()), A.diagonal()[A.indices]
     # The diagonal has been stored less 1, which rounds it. Its copy in another row has not.
     values = np.where((diagonal != 0) & ((A.data - 1) + 1 == diagonal), diagonal, A.data)
     twin, states = np.arange(n), list(range(n))

@@ -18,7 +18,7 @@ from .panels import Panels
 MOST_CORE_STATES = 64
 """Delay lines are eliminated if no more than so many states remain."""
 
-_FEWEST_WITH_LINES, _FEWEST_SAMPLED, _FEWEST_CONTINUOUS = 80, 250, 700
+_FEWEST_WITH_LINES, _FEWEST_DENSE = 80, 250
 """The orders from which the panels are quicker than the pencils."""
 
 
@@ -74,7 +74,7 @@ class Delayed:
         core = lags.core_states(A, MOST_CORE_STATES)
         if core is None:
             A, core = self._A, self._core
-        return Characteristic(lags.eliminated(A, np.shape(A)[0], core), len(core))
+        return Characteristic(lags.eliminated(A, len(A.diagonal()), core), len(core))
 
     @functools.cached_property
     def _roots(self) -> np.ndarray | None:
@@ -144,11 +144,11 @@ class LargeSystem:
             return None
         if dt is not None and np.count_nonzero(system.A) < 2 * MOST_CORE_STATES * n:
             A = csr_array(csr_array(system.A) + scipy.sparse.identity(n))
-            core = lags.core_states(A, min(MOST_CORE_STATES, n // 4))
+            # Each frequency costs the cube of the core, so a large one pays only in a long loop.
+            core = lags.core_states(A, min(MOST_CORE_STATES, max(20, n // 30)))
             if core is not None:
                 return LargeSystem(Delayed(system, dt, A, core))
-        fewest = _FEWEST_CONTINUOUS if dt is None else _FEWEST_SAMPLED
-        return LargeSystem(Dense(system, dt)) if n >= fewest else None
+        return LargeSystem(Dense(system, dt)) if n >= _FEWEST_DENSE else None
 
     @functools.cached_property
     def unit(self) -> float:

@@ -41,8 +41,7 @@ def test_a_predictor_against_the_pencils(monkeypatch, inputs, mismatch):
 
 @pytest.mark.parametrize("dt", [None, DT])
 def test_a_large_dense_loop_against_the_pencils(monkeypatch, dt):
-    monkeypatch.setattr(large, "_FEWEST_SAMPLED", 80)
-    monkeypatch.setattr(large, "_FEWEST_CONTINUOUS", 80)
+    monkeypatch.setattr(large, "_FEWEST_DENSE", 80)
     rng, n = np.random.default_rng(0), 90
     A = rng.normal(size=(n, n))
     plant = dc.StateSpace(A - A.T - 0.3 * np.eye(n), A[:, :2], 0.02 * A[:, :2].T + 0.01 * A[:2])

@@ -128,3 +128,27 @@ def test_names():
     loop = control.interconnect([plant, controller], inputs="e", outputs="y")
     assert dc.margins(loop).stable and dc.margins(loop).inputs[0].name == "e"
     assert dc.to_control(dc.from_control(loop)).state_labels == loop.state_labels
+
+
+@pytest.mark.parametrize("dt", [0, 0.1])
+def test_products_of_matrices_against_their_state_space_truth(dt):
+    """Each entry of the plant is a block of its own. Some hold a pole that a zero will cancel."""
+    rng, verdicts = np.random.default_rng(0), set()
+    root = (lambda s: np.exp(s * dt)) if dt else (lambda s: s)
+    for trial in range(60):
+        pole, cancel = root(rng.choice([0.0, 0.3])), trial % 2
+        lag = lambda: np.poly([root(-rng.uniform(1, 4))])
+        entries = [[(rng.normal() * 0.2 * (dt or 1), lag()) for _ in "ab"] for _ in "ab"]
+        entries[0][0] = (2 * (dt or 1), [1, -pole])
+        entries[1][1] = (2 * (dt or 1), [1, -pole] if trial % 3 else lag())
+        zeros = [
+            pole if cancel and k == trial % 4 // 2 * bool(trial % 3) else root(-1) for k in (0, 1)
+        ]
+        first, second = (([1, -zero], lag()) for zero in zeros)
+        plant, controller = matrix(entries, dt), matrix([[first, (0, 1)], [(0, 1), second]], dt)
+        truth = dc.margins(dc.from_control(plant) * controller).stable
+        assert not (truth and cancel)
+        assert truth or not dc.margins(plant * controller).stable, trial
+        assert dc.margins(controller * plant).stable <= truth, trial
+        verdicts.add(truth)
+    assert verdicts == {True, False}
