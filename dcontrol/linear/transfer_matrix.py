@@ -19,7 +19,8 @@ from scipy.sparse.csgraph import connected_components
 
 from .companion import companion
 from .connections import Realization, parallel
-from .frequency import EPS, Matrices, balanced, eigenvalues
+from .dense import lapack
+from .frequency import EPS, Matrices, eigenvalues
 
 _ROUNDING = 100 * EPS
 """The relative error of a coefficient that has been through a few products and sums."""
@@ -47,6 +48,10 @@ class _Pole(NamedTuple):
     """Where a hidden mode goes: the least stable root, or the boundary if rounding reaches that."""
     stable: bool
 
+    @property
+    def around(self) -> np.ndarray:
+        return self.place + self.radius * np.exp(1j * np.array([0.4, 1.7, 2.9]))
+
 
 def realize(
     num: Sequence[Sequence[np.ndarray]], den: Sequence[Sequence[np.ndarray]], sampled: bool
@@ -56,7 +61,7 @@ def realize(
     for i, j in np.ndindex(shape):
         written = np.trim_zeros(den[i][j], "f")
         form = companion(num[i][j], written, sampled)
-        form = Realization(*balanced(Matrices(*form[:4])), form.rising)
+        form = _balanced(form, sampled)
         entries.append(_Entry(i, j, written / written[0], form, eigenvalues(form.A)))
     dynamic = [entry for entry in entries if len(entry.roots)]
     blocks = []
@@ -68,11 +73,28 @@ def realize(
     return functools.reduce(parallel, [*(_placed(entry, shape) for entry in entries), *blocks])
 
 
+def _balanced(system: Realization, sampled: bool) -> Realization:
+    """Scaled by A alone: the entry's gain must not cost its poles their accuracy."""
+    A, B, C, D, rising = system
+    if not len(A):
+        return system
+    scale = lapack.dgebal(A - sampled * np.eye(len(A)), scale=1)[3]
+    return Realization(
+        A * scale[None] / scale[:, None], B / scale[:, None], C * scale[None], D, rising
+    )
+
+
 def _placed(entry: _Entry, shape: tuple[int, int]) -> Realization:
     """The entry as a system of the whole matrix's shape."""
     A, B, C, D, rising = entry.system
     out, into = np.eye(shape[0])[:, [entry.row]], np.eye(shape[1])[[entry.column]]
     return Realization(A, B @ into, out @ C, out @ D @ into, tuple(out @ P @ into for P in rising))
+
+
+def _values(system: Realization, points: np.ndarray) -> np.ndarray:
+    """The strictly proper part at each point."""
+    A, B, C, *_ = system
+    return np.array([C @ np.linalg.solve(s * np.eye(len(A)) - A, B) for s in points])
 
 
 def _conditioning(den: np.ndarray, points: np.ndarray) -> np.ndarray:
@@ -102,7 +124,7 @@ class _Poles:
         self.owners = np.repeat(np.arange(len(entries)), [len(entry.roots) for entry in entries])
         self.at_zero = np.concatenate([_about_zero(entry) for entry in entries]) & (not sampled)
         distinct, first, index = np.unique(roots, return_index=True, return_inverse=True)
-        same = np.abs(distinct[:, None] - distinct[None]) <= 1e-9 * np.abs(distinct[None] - sampled)
+        same = np.abs(distinct[:, None] - distinct[None]) <= 1e-6 * np.abs(distinct[None] - sampled)
         same |= self.at_zero[first, None] & self.at_zero[None, first]
         for k, owner in enumerate(self.owners[first]):
             same[k] |= self._reaches(entries[owner].den, distinct[k], distinct)
@@ -157,39 +179,56 @@ class _Poles:
         rest = Realization(T[k:, k:], B[k:], C[:, :k] @ X + C[:, k:], D, rising)
         return Matrices(T[:k, :k], B[:k] - X @ B[k:], C[:, :k], 0 * D), entry._replace(system=rest)
 
-    def _least(
-        self, pole: _Pole, parts: dict[int, Matrices], common: bool
-    ) -> tuple[Realization, int]:
-        """The minimal realisation of the partial fractions, and the most that one entry cancels."""
-        around = pole.place + pole.radius * np.exp(1j * np.array([0.4, 1.7, 2.9]))
+    def _near(self, pole: _Pole) -> tuple[np.ndarray, np.ndarray]:
+        """Each entry's gain on the circle about the pole, and its denominator's conditioning."""
         gains, conditioning = np.zeros(self.shape), np.zeros(self.shape)
-        for k in parts:
-            i, j, den, (A, B, C, *_), _ = self.entries[k]
-            values = [(C @ np.linalg.solve(s * np.eye(len(A)) - A, B)).item() for s in around]
-            gains[i, j], conditioning[i, j] = np.abs(values).max(), _conditioning(den, around).max()
-        # Units must not decide a rank, so each row and column is scaled by its gain near the pole.
-        rows = np.where(gains.any(1), gains.max(1), 1)[:, None]
-        columns = np.where(gains.any(0), (gains / rows).max(0), 1)[None]
-        # From a state-space model, a numerator is the difference of two denominators.
-        noise = _ROUNDING * conditioning * (gains + common) / rows / columns
-        tolerance = np.clip(noise.max(), *_TOLERANCES)
-        depth, cancelled, placed = max(len(part.A) for part in parts.values()), 0, []
+        for i, j, den, system, _ in self.entries:
+            gains[i, j] = np.abs(_values(system, pole.around)).max()
+            conditioning[i, j] = _conditioning(den, pole.around).max()
+        return gains, conditioning
+
+    def _cancelled(self, pole: _Pole, parts: dict[int, Matrices]) -> int:
+        """The most states at the pole that one entry has in its denominator and does not show."""
+        (gains, conditioning), most = self._near(pole), 0
         for k, part in parts.items():
-            entry = self.entries[k]
-            sizes = scipy.linalg.svdvals(np.matmul(*_hankel_factors(part, pole, depth)))
-            own = np.clip(_ROUNDING * conditioning[entry.row, entry.column], *_TOLERANCES)
-            seen = int((sizes > own * gains[entry.row, entry.column]).sum())
-            cancelled = max(cancelled, len(part.A) - seen)
-            placed.append(_placed(entry._replace(system=Realization(*part)), self.shape))
-        A, B, C, D, _ = functools.reduce(parallel, placed)
-        sees, reaches = _hankel_factors(Matrices(A, B / columns, C / rows, D), pole, depth)
-        U, sizes, V = np.linalg.svd(sees @ reaches, full_matrices=False)
-        kept = sizes > tolerance
-        left = (U[:, kept] / np.sqrt(sizes[kept])[None]).T @ sees
-        right = reaches @ (V[kept].T / np.sqrt(sizes[kept])[None])
-        centre = pole.place.real
-        A = left @ (A - centre * np.eye(len(A))) @ right + centre * np.eye(len(left))
-        return Realization(A, left @ B, C @ right, D), cancelled
+            at = self.entries[k].row, self.entries[k].column
+            sizes = scipy.linalg.svdvals(np.matmul(*_hankel_factors(part, pole, len(part.A))))
+            noise = np.clip(_ROUNDING * conditioning[at], *_TOLERANCES) * gains[at]
+            most = max(most, int((sizes <= noise).sum()))
+        return most
+
+    def _minimal(self, pole: _Pole, parts: dict[int, Matrices], common: bool) -> Realization:
+        """The partial fractions together, reduced by the singular values of their Hankel matrix."""
+        placed, holds = [], np.zeros(self.shape, bool)
+        for k, part in parts.items():
+            entry = self.entries[k]._replace(system=Realization(*part))
+            placed.append(_placed(entry, self.shape))
+            holds[entry.row, entry.column] = True
+        A, B, C, D, _ = whole = functools.reduce(parallel, placed)
+        (gains, conditioning), rank, least = self._near(pole), 0, whole
+        # From a state-space model, a numerator is the difference of two denominators.
+        noise = _ROUNDING * conditioning * (gains + common)
+        depth, shift = max(len(part.A) for part in parts.values()), pole.place.real
+        exact, best = _values(whole, pole.around), 1.0
+        allowed = np.where(gains > 0, _TOLERANCES[1] * gains + 100 * noise, np.inf)
+        # Scaling by the entries that hold the pole shows its rank best, and scaling by all keeps
+        # the others clear of rounding. If neither is true to every entry, the copies stay.
+        for rows, columns in map(_even_scales, (gains * holds, gains)):
+            sees, reaches = _hankel_factors(Matrices(A, B / columns, C / rows, D), pole, depth)
+            U, sizes, V = np.linalg.svd(sees @ reaches, full_matrices=False)
+            kept = sizes > np.clip((noise * holds / rows / columns).max(), *_TOLERANCES)
+            if kept.sum() > rank:
+                rank, least, best = int(kept.sum()), whole, 1.0
+            if kept.sum() < rank or rank == len(A):
+                continue
+            roots = np.sqrt(sizes[kept])[None]
+            left, right = (U[:, kept] / roots).T @ sees, reaches @ (V[kept].T / roots)
+            within = left @ (A - shift * np.eye(len(A))) @ right + shift * np.eye(rank)
+            reduced = Realization(within, left @ B, C @ right, D)
+            error = (np.abs(_values(reduced, pole.around) - exact) / allowed[None]).max()
+            if error < best:
+                least, best = reduced, error
+        return least
 
     def merged(self) -> tuple[list[_Entry], list[Realization]]:
         """What is left of the entries, and the blocks that hold the poles that they shared."""
@@ -210,13 +249,24 @@ class _Poles:
             parts = {}
             for k in owners:
                 parts[k], rest[k] = self._split(rest[k], pole)
-            block, hidden = self._least(pole, parts, characteristic)
+            block = self._minimal(pole, parts, characteristic)
             if characteristic:
                 hidden = max(len(part.A) for part in parts.values()) - len(block.A)
+            else:
+                hidden = self._cancelled(pole, parts)
             if hidden < 0:
                 return None
             blocks += [block, *_hidden_modes(pole, hidden, self.shape)]
         return rest, blocks
+
+
+def _even_scales(gains: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Divisors that even out the rows and columns (Sinkhorn), so that units decide no rank."""
+    rows, columns = np.ones((len(gains), 1)), np.ones((1, gains.shape[1]))
+    for _ in range(20):
+        rows = np.where(gains.any(1), (gains / columns).sum(1), 1)[:, None]
+        columns = np.where(gains.any(0), (gains / rows).sum(0), 1)[None]
+    return rows, columns
 
 
 def _hankel_factors(part: Matrices, pole: _Pole, depth: int) -> tuple[np.ndarray, np.ndarray]:

@@ -2,6 +2,7 @@ import control
 import numpy as np
 import pytest
 import scipy.linalg
+import scipy.optimize
 import scipy.signal
 
 import dcontrol as dc
@@ -152,3 +153,26 @@ def test_products_of_matrices_against_their_state_space_truth(dt):
         assert dc.margins(controller * plant).stable <= truth, trial
         verdicts.add(truth)
     assert verdicts == {True, False}
+
+
+@pytest.mark.parametrize("dt", [0, 0.1, 0.01])
+def test_units_and_stiffness_cost_no_state_and_no_accuracy(dt):
+    """For unrelated entries, a pole's McMillan degree is the best assignment of its powers."""
+    rng = np.random.default_rng(0)
+    place = lambda roots: np.atleast_1d(np.poly(np.exp(roots * dt) if dt else roots)).real
+    lags = lambda least: -(10 ** rng.uniform(-1, 1 if dt else 3, least + rng.integers(2)))
+    surplus = []
+    for trial in range(40):
+        pole = [[0.0], [0.5], [1j, -1j], [0.2 + 1j, 0.2 - 1j]][trial % 4]
+        powers = rng.integers(0, 4 - len(pole), rng.integers(2, 4, 2))
+        units = np.outer(*(10 ** rng.uniform(-6, 6, size) for size in powers.shape))
+        entry = lambda k, unit, pole=pole: (unit * place(lags(0)), place(np.r_[pole * k, lags(1)]))
+        given = matrix([list(map(entry, *row)) for row in zip(powers, units, strict=True)], dt)
+        system = dc.from_control(given)
+        growth = np.log(np.abs(system.poles)) / dt if dt else system.poles.real
+        degree = powers[scipy.optimize.linear_sum_assignment(powers, maximize=True)].sum()
+        surplus.append((growth > -0.02).sum() - degree * len(pole))
+        wanted = given(np.exp(1j * W[1:] * dt) if dt else 1j * W[1:]).transpose(2, 0, 1)
+        np.testing.assert_allclose(system.frequency_response(W[1:]), wanted, 1e-4)
+    # Copies stay where merging would be inaccurate. That must be rare, and no state may be lost.
+    assert min(surplus) == 0 and np.count_nonzero(surplus) <= (2 if dt == 0.01 else 0)
