@@ -25,7 +25,7 @@ class Panels:
 
     def __init__(self, poles: np.ndarray, order: int) -> None:
         poles = poles[np.isfinite(poles)]
-        tree = KDTree(np.column_stack([np.abs(poles.imag), poles.real]))
+        tree = KDTree(np.column_stack([np.abs(np.imag(poles)), np.real(poles)]))
         count = int(np.pi * order / (2 * _MOST_TURN)) + 8
         half = np.pi / count / 2
         waiting, middles, halves = (2 * np.arange(count) + 1) * half, [], []

@@ -2,6 +2,7 @@ import control
 import numpy as np
 import pytest
 import scipy.linalg
+import scipy.optimize
 import scipy.signal
 
 import dcontrol as dc
@@ -128,3 +129,50 @@ def test_names():
     loop = control.interconnect([plant, controller], inputs="e", outputs="y")
     assert dc.margins(loop).stable and dc.margins(loop).inputs[0].name == "e"
     assert dc.to_control(dc.from_control(loop)).state_labels == loop.state_labels
+
+
+@pytest.mark.parametrize("dt", [0, 0.1])
+def test_products_of_matrices_against_their_state_space_truth(dt):
+    """Each entry of the plant is a block of its own. Some hold a pole that a zero will cancel."""
+    rng, verdicts = np.random.default_rng(0), set()
+    root = (lambda s: np.exp(s * dt)) if dt else (lambda s: s)
+    for trial in range(60):
+        pole, cancel = root(rng.choice([0.0, 0.3])), trial % 2
+        lag = lambda: np.poly([root(-rng.uniform(1, 4))])
+        entries = [[(rng.normal() * 0.2 * (dt or 1), lag()) for _ in "ab"] for _ in "ab"]
+        entries[0][0] = (2 * (dt or 1), [1, -pole])
+        entries[1][1] = (2 * (dt or 1), [1, -pole] if trial % 3 else lag())
+        zeros = [
+            pole if cancel and k == trial % 4 // 2 * bool(trial % 3) else root(-1) for k in (0, 1)
+        ]
+        first, second = (([1, -zero], lag()) for zero in zeros)
+        plant, controller = matrix(entries, dt), matrix([[first, (0, 1)], [(0, 1), second]], dt)
+        truth = dc.margins(dc.from_control(plant) * controller).stable
+        assert not (truth and cancel)
+        assert truth or not dc.margins(plant * controller).stable, trial
+        assert dc.margins(controller * plant).stable <= truth, trial
+        verdicts.add(truth)
+    assert verdicts == {True, False}
+
+
+@pytest.mark.parametrize("dt", [0, 0.1, 0.01])
+def test_units_and_stiffness_cost_no_state_and_no_accuracy(dt):
+    """For unrelated entries, a pole's McMillan degree is the best assignment of its powers."""
+    rng = np.random.default_rng(0)
+    place = lambda roots: np.atleast_1d(np.poly(np.exp(roots * dt) if dt else roots)).real
+    lags = lambda least: -(10 ** rng.uniform(-1, 1 if dt else 3, least + rng.integers(2)))
+    surplus = []
+    for trial in range(40):
+        pole = [[0.0], [0.5], [1j, -1j], [0.2 + 1j, 0.2 - 1j]][trial % 4]
+        powers = rng.integers(0, 4 - len(pole), rng.integers(2, 4, 2))
+        units = np.outer(*(10 ** rng.uniform(-6, 6, size) for size in powers.shape))
+        entry = lambda k, unit, pole=pole: (unit * place(lags(0)), place(np.r_[pole * k, lags(1)]))
+        given = matrix([list(map(entry, *row)) for row in zip(powers, units, strict=True)], dt)
+        system = dc.from_control(given)
+        growth = np.log(np.abs(system.poles)) / dt if dt else system.poles.real
+        degree = powers[scipy.optimize.linear_sum_assignment(powers, maximize=True)].sum()
+        surplus.append((growth > -0.02).sum() - degree * len(pole))
+        wanted = given(np.exp(1j * W[1:] * dt) if dt else 1j * W[1:]).transpose(2, 0, 1)
+        np.testing.assert_allclose(system.frequency_response(W[1:]), wanted, 1e-4)
+    # Copies stay where merging would be inaccurate. That must be rare, and no state may be lost.
+    assert min(surplus) == 0 and np.count_nonzero(surplus) <= (4 if dt == 0.01 else 0)
