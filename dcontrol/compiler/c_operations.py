@@ -189,7 +189,7 @@ def pair_expression(name: str, args: Sequence[str], given: np.dtype) -> str:
 
 def library(code: str) -> list[str]:
     """The definitions of the functions in `c_library.c` that `code` needs."""
-    text = importlib.resources.files(__package__).joinpath("c_library.c").read_text("utf-8")
+    text = importlib.resources.files("dcontrol.compiler").joinpath("c_library.c").read_text("utf-8")
     needed: list[str] = []
     called = set(re.findall(r"(\w+)\(", code))
     for definition in reversed(text.strip().split("\n\n")[1:]):

@@ -9,6 +9,7 @@ side by side, and a constant is replaced only where both have the same one.
 from collections.abc import Sequence
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from .graph import Graph, Node, in_order, neutral_partner
@@ -82,7 +83,7 @@ class _Refinement:
         return self._graph.node(node.kind, args, node.shape, node.dtype, node.data, node)
 
     def _fixed(self, node: Node, twin: Node | None) -> Node:
-        if jax.dtypes.issubdtype(node.dtype, jax.dtypes.extended):
+        if jnp.issubdtype(node.dtype, jax.dtypes.extended):
             return node
         value = self._single.value(node)
         if node.dtype != np.float32:

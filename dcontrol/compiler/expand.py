@@ -8,8 +8,10 @@ rewritten in terms of simpler ones.
 import functools
 import itertools
 from collections.abc import Callable, Sequence
+from typing import cast
 
 import jax
+import jax.core
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -20,6 +22,7 @@ from . import indexing
 from .c_operations import OPERATIONS, unsupported
 from .graph import Graph, Node
 from .lower import Lowering
+from .xla import Evaluator
 
 _MOST_PASSES = 1000
 """Of one loop and those inside it. Each pass is written out, and so takes flash."""
@@ -52,7 +55,8 @@ def _copy(*args: Array, **_: object) -> Sequence[Array]:
 _CALLS = {"custom_jvp_call": "call_jaxpr", "custom_vjp_call": "call_jaxpr"}
 _CALLS |= {"closed_call": "call_jaxpr"}
 _COPIES = ("stop_gradient", "optimization_barrier", "name", "device_put", "sharding_constraint")
-_RULES: dict[str, Rule] = dict.fromkeys(_COPIES, _copy) | {
+_RULES: dict[str, Rule] = {
+    **dict.fromkeys(_COPIES, _copy),
     "add_any": lax.add,
     "clamp": lambda low, x, high: lax.min(lax.max(x, low), high),
     "fmuladd": lambda a, b, c: a * b + c,
@@ -76,6 +80,10 @@ _RULES: dict[str, Rule] = dict.fromkeys(_COPIES, _copy) | {
 }
 
 
+def _results(equation: JaxprEqn) -> list[jax.core.ShapedArray]:
+    return [cast(jax.core.ShapedArray, var.aval) for var in equation.outvars]
+
+
 class Expansion(Lowering):
     """A lowering to the operations that have a form in C. Others stay, for the writer to refuse."""
 
@@ -89,7 +97,7 @@ class Expansion(Lowering):
 
     def _equation(self, equation: JaxprEqn, args: list[Node]) -> list[Node]:
         name, params = equation.primitive.name, equation.params
-        outs = [var.aval for var in equation.outvars]
+        outs = _results(equation)
         if name == "jit" and "error_if" in params["name"]:
             raise InputError(
                 "The policy uses `eqx.error_if`, which cannot be exported: C cannot raise. Return "
@@ -116,8 +124,11 @@ class Expansion(Lowering):
         if name == "lookup" and self._is_small(outs[0].shape):
             return [self._lookups(equation, *args)]
         if name in _RULES and not self._is_fixed_write(name, args):
-            moved = self._move(equation, args, outs)
-            return moved or self._traced(functools.partial(_RULES[name], **params), args)
+            rule = functools.partial(_RULES[name], **params)
+            if name.startswith("scatter") and not args[1].level:
+                indices = Evaluator(1).value(args[1])
+                return self._traced(lambda array, updates: rule(array, indices, updates), args[::2])
+            return self._move(equation, args, outs) or self._traced(rule, args)
         return super()._equation(equation, args)
 
     @staticmethod
@@ -150,7 +161,7 @@ class Expansion(Lowering):
                 f"out in C, so at most {_MOST_PASSES} can be exported."
             )
         # What is scanned over, and what is stacked, has one axis more outside the body.
-        outs = [var.aval for var in equation.outvars]
+        outs = _results(equation)
         whole = sum(a.shape == b.shape for a, b in zip(args, body.in_avals, strict=True))
         count = sum(a.shape == b.shape for a, b in zip(outs, body.out_avals, strict=True))
         fixed, carried = args[: whole - count], args[whole - count : whole]

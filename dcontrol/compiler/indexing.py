@@ -4,7 +4,7 @@ An index that is out of range is clamped, filled in or dropped, as the primitive
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import jax
 import jax.core
@@ -65,7 +65,7 @@ def gather(
     **_: object,
 ) -> Array:
     like = jax.eval_shape(
-        lambda *args: lax.gather(*args, dimension_numbers, slice_sizes), array, indices
+        lambda a, i: lax.gather(a, i, dimension_numbers, slice_sizes), array, indices
     )
     flat, valid = _windows(array, indices, like.shape, slice_sizes, dimension_numbers)
     found = lookup_p.bind(array, flat)
@@ -104,14 +104,49 @@ def scatter(
     **_: object,
 ) -> Array:
     """The updates land in order, where the gather with the same indices would read."""
-    numbers = lax.GatherDimensionNumbers(*dimension_numbers)
+    numbers = lax.GatherDimensionNumbers(*map(tuple, dimension_numbers))
     dropped = (*numbers.collapsed_slice_dims, *numbers.operand_batching_dims)
     extents = iter(updates.shape[axis] for axis in numbers.offset_dims)
     sizes = [1 if axis in dropped else next(extents) for axis in range(array.ndim)]
-    flat, valid = _windows(array, indices, updates.shape, sizes, numbers)
-    if mode != lax.GatherScatterMode.CLIP:
-        flat = jnp.where(valid, flat, -1)
-    places = np.arange(array.size, dtype=np.int32).reshape(array.shape)
-    for target, update in zip(flat.ravel(), updates.ravel(), strict=True):
-        array = jnp.where(places == target, combine(array, update), array)
+    batch = [axis for axis in range(updates.ndim) if axis not in numbers.offset_dims]
+    order, count = (*batch, *numbers.offset_dims), math.prod(indices.shape[:-1])
+
+    def targets(indices: Array) -> Array:
+        """A row for each window. What is dropped gets a place past the end."""
+        flat, valid = _windows(array, indices, updates.shape, sizes, numbers)
+        if mode != lax.GatherScatterMode.CLIP:
+            flat = jnp.where(valid, flat, array.size)
+        return flat.transpose(order).reshape(count, -1)
+
+    if not updates.size:
+        return array
+    is_fixed = not isinstance(indices, jax.core.Tracer)
+    with jax.core.eval_context():
+        known = np.asarray(targets(indices if is_fixed else jnp.zeros(indices.shape, np.int32)))
+    if is_fixed:
+        rounds = _fixed_rounds(known.ravel(), array.size)
+    else:
+        rounds = _window_rounds(targets(indices)[:, 0], known[0], array.size)
+    for sources in (sources.reshape(array.shape) for sources in rounds):
+        landing = lookup_p.bind(updates.transpose(order), jnp.maximum(sources, 0))
+        array = jnp.where(sources >= 0, combine(array, landing), array)
     return array
+
+
+def _fixed_rounds(targets: np.ndarray, size: int) -> Iterator[Array]:
+    """For each place, the update that lands there or -1. A place named twice takes two rounds."""
+    (waiting,) = np.nonzero(targets < size)
+    while len(waiting):
+        places, first = np.unique(targets[waiting], return_index=True)
+        sources = np.full(size, -1, np.int32)
+        sources[places], waiting = waiting[first], np.delete(waiting, first)
+        yield jnp.asarray(sources)
+
+
+def _window_rounds(corners: Array, offsets: np.ndarray, size: int) -> Iterator[Array]:
+    """Likewise with a round for each window, whose elements lie at `offsets` from its corner."""
+    elements = next(_fixed_rounds(offsets, size))
+    for k, corner in enumerate(corners):
+        distance = np.arange(size, dtype=np.int32) - corner
+        element = lookup_p.bind(elements, jnp.maximum(distance, 0))
+        yield jnp.where((distance >= 0) & (element >= 0), k * len(offsets) + element, -1)

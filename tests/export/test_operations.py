@@ -189,9 +189,11 @@ def test_the_table_leaves_no_operation_out():
 
 
 def test_pairs_agree_too(tmp_path):
-    functions = {name: cases(np.float32)[name] for name in PAIR_OPERATIONS - {"select_n"}}
-    functions |= {name: cases(np.float32)[name] for name in ("where", "clamp", "greatest")}
-    functions["abs of a pair"] = lambda a, b: jnp.abs(a * b)
+    names = [*sorted(PAIR_OPERATIONS - {"select_n"}), "where", "clamp", "greatest"]
+    # A product is a pair, whereas a mere copy of a measurement is not. The barrier keeps XLA
+    # from moving the factor past the operation.
+    doubled = lambda a, b: lax.optimization_barrier((2 * a, 2 * b))
+    functions = {n: lambda a, b, n=n: (ALL | NUMBERS)[n](*doubled(a, b)) for n in names}
     check(functions, np.float32, tmp_path, in_pairs=True)
     source = (tmp_path / "controller.c").read_text()
     assert all(f"pair_{name}(" in source for name in PAIR_OPERATIONS - {"select_n", "sub"})

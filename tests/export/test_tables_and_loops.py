@@ -44,6 +44,10 @@ def writes(y):
         grid.at[both].add(y[1]),
         grid.at[1:3, j].max(y, mode="clip"),
         grid.at[np.array([0, 0]), 2].multiply(y),
+        grid.at[1:, 1:].add(grid[:-1, :-1]),
+        grid.at[:, both].add(grid[:, :3]),
+        grid.at[np.array([9, 1])].min(y[1]),
+        jax.vmap(lambda row, k: row.at[k].set(0.0))(grid, jnp.argmin(grid, 1)),
         lax.dynamic_update_slice(grid, grid[:2, :3] + 1, (i, j)),
     ]
 
