@@ -105,7 +105,7 @@ def literal(value: float | np.generic, dtype: np.dtype) -> str:
     elif np.isfinite(value):
         text = np.format_float_scientific(np.float32(value), trim="0") + "f"
     else:
-        text = "-" * bool(value < 0) + ("(float)NAN" if np.isnan(value) else "(float)INFINITY")
+        text = "-" * (float(value) < 0) + ("(float)NAN" if np.isnan(value) else "(float)INFINITY")
     return f"({text})" if text.startswith("-") else text
 
 

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import scipy.linalg
+from jax import lax
 
 import dcontrol as dc
 from tests.export.harness import any_plant, build, needs_cc
@@ -72,10 +73,17 @@ def pole(s, y, _):
     return a * s + (1 - a) * y
 
 
+def typed(s, y, _):
+    seen = jnp.copysign(jnp.interp(y, jnp.array([0.0, 1e3]), jnp.array([0.0, 1e3])), s)
+    seen = jnp.hypot(jnp.nan_to_num(seen), 0.0).astype(np.float32).astype(y.dtype)
+    return lax.cond(y.astype(int) > 0, lambda: 0.99999999 * s + 1e-8 * seen, lambda: s)
+
+
 STEPS, Y = 1_000_000, 310.0
 RAMP = 300 + STEPS * DT * 0.01
 LAG = lambda a: Y + (300 - Y) * a**STEPS
 MIXING = (1 - 1e-7) * np.eye(20) + 1e-7 * (np.roll(np.eye(20), 1, 0) - np.eye(20))
+POLES = 1 - np.geomspace(1e-9, 1e-6, 20)
 first = lambda s: s[0]
 OWN = {
     "sum": (Own(lambda s, y, _: s + DT * 1e-3 * (y - 300)), RAMP),
@@ -85,6 +93,11 @@ OWN = {
     "filter": (Own(lambda s, y, _: s + 1e-7 * (y - s)), LAG(1 - 1e-7)),
     "pole": (Own(lambda s, y, _: 0.99999999 * s + 1e-8 * y), LAG(1 - 1e-8)),
     "computed pole": (Own(pole), LAG(np.exp(-DT / 2000))),
+    "many poles": (
+        Own(lambda s, y, _: POLES * s + (1 - POLES) * y, [300.0] * 20),
+        LAG(POLES).mean(),
+    ),
+    "beside code that depends on the type": (Own(typed), LAG(1 - 1e-8)),
     "divided": (Own(lambda s, y, _: (s + 1e-7 * y) / (1 + 1e-7)), LAG(1 / (1 + 1e-7))),
     "matrix": (Own(lambda s, y, _: MIXING @ s + 1e-7 * y, [300.0] * 20), LAG(1 - 1e-7)),
     "one of many": (Own(lambda s, y, _: s.at[0].add(1e-6), [300.0] * 20, first), RAMP),
