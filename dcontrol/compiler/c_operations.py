@@ -105,7 +105,7 @@ def literal(value: float | np.generic, dtype: np.dtype) -> str:
     elif np.isfinite(value):
         text = np.format_float_scientific(np.float32(value), trim="0") + "f"
     else:
-        text = "-" * bool(value < 0) + ("(float)NAN" if np.isnan(value) else "(float)INFINITY")
+        text = "-" * (float(value) < 0) + ("(float)NAN" if np.isnan(value) else "(float)INFINITY")
     return f"({text})" if text.startswith("-") else text
 
 
@@ -189,7 +189,7 @@ def pair_expression(name: str, args: Sequence[str], given: np.dtype) -> str:
 
 def library(code: str) -> list[str]:
     """The definitions of the functions in `c_library.c` that `code` needs."""
-    text = importlib.resources.files(__package__).joinpath("c_library.c").read_text("utf-8")
+    text = importlib.resources.files("dcontrol.compiler").joinpath("c_library.c").read_text("utf-8")
     needed: list[str] = []
     called = set(re.findall(r"(\w+)\(", code))
     for definition in reversed(text.strip().split("\n\n")[1:]):
