@@ -11,6 +11,7 @@ import equinox as eqx
 import jax
 import numpy as np
 
+from .. import memory
 from ..analysis.case import derivative_gain
 from ..analysis.margins import margins
 from ..design.local_design import local_design
@@ -77,10 +78,11 @@ class Session:
         )
         if not any(map(eqx.is_inexact_array, jax.tree.leaves(self._start))):
             raise InputError("`policy` has no arrays to train. Hold them in an Equinox module.")
-        if (needed := memory_needed(task, self._start)) > _MOST_BYTES:
+        most = min(_MOST_BYTES, memory.limit())
+        if (needed := memory_needed(task, self._start)) > most:
             raise InputError(
-                f"A `horizon` of {task.horizon} steps would take about {needed / 1e9:.0f} GB to "
-                f"train on, and {_MOST_BYTES / 1e9:.0f} GB is the limit. Shorten it or raise `dt`."
+                f"A `horizon` of {task.horizon} steps would take about {needed / 1e9:,.1f} GB to "
+                f"train on, and {most / 1e9:.2g} GB is the limit. Shorten it or raise `dt`."
             )
         self._required = dict(options.required)
         if derivative_gain(self._start) is None:
