@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, ParamSpec, TypeAlias, TypeVar
 
 import jax
@@ -59,12 +59,14 @@ def default_float() -> np.dtype:
     return jax.dtypes.canonicalize_dtype(np.float64)
 
 
-def full_precision() -> contextlib.AbstractContextManager[object]:
+@contextlib.contextmanager
+def full_precision() -> Iterator[None]:
     """Products of matrices keep all their digits, unless the user has set otherwise.
 
     By default a GPU rounds their float32 factors to 10 bits.
     """
-    return jax.default_matmul_precision(jax.config.jax_default_matmul_precision or "highest")
+    with jax.default_matmul_precision(jax.default_matmul_precision.value or "highest"):
+        yield
 
 
 def precise(function: Callable[P, T]) -> Callable[P, T]:
@@ -73,7 +75,8 @@ def precise(function: Callable[P, T]) -> Callable[P, T]:
     @functools.wraps(function)
     def wrapped(*args: P.args, **kwargs: P.kwargs) -> T:
         if not is_eager():
-            return function(*args, **kwargs)
+            with full_precision():
+                return function(*args, **kwargs)
         with jax.enable_x64(True):
             return to_numpy(function(*args, **kwargs))
 

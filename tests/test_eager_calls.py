@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import dcontrol as dc
-from tests.common import balancing, linear_plant, quadratic
+from tests.common import balancing, linear_plant, pendulum, quadratic
 
 
 def test_new_numbers_compile_nothing():
@@ -72,6 +72,9 @@ def test_products_of_matrices_ask_for_full_precision():
         jax.grad(lambda x: dc.lqg(dc.StateSpace(A, x.T, B.T, dt=1), *[eye, eye[:2, :2]] * 2).cost),
         jax.grad(lambda x: dc.StateSpace(A / 2, x.T, B.T, dt=1).feedback(0.01).h2_norm()),
         jax.grad(lambda x: dc.StateSpace(A, x.T, B.T).sample(0.1).B.sum()),
+        jax.grad(lambda x: dc.StateSpace(A / 2, x.T, B.T, dt=1).hinf_norm()),
+        jax.grad(lambda x: dc.filter_states(task.plant, (x[:, :2], x), sensor_noise=1).x.sum()),
+        jax.grad(lambda x: dc.linearize(pendulum(), x[0, :2], x[1, :1]).A.sum()),
     ):
         products = re.findall(r"stablehlo.dot_general.*", jax.jit(call).lower(x).as_text())
         assert products and all("HIGHEST" in line for line in products)

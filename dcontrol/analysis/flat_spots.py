@@ -7,7 +7,7 @@ line plus a bounded error, and the loop acts by the slope of that line once it h
 from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Bool, Float
+from jaxtyping import Float
 from numpy.lib.stride_tricks import sliding_window_view
 
 from .ladder import RUNGS_PER_DECADE, Links
@@ -108,7 +108,9 @@ def dead_bands(links: Links) -> Lines:
     return Lines(slope, np.abs(np.where(relay, _at(links.changes, rung), far * half)))
 
 
-def has_infinite_slope(links: Links) -> Bool[np.ndarray, " e"]:
-    """Whether the slope grows without bound towards the point, as a root's does at 0."""
+def has_infinite_slope(links: Links) -> bool:
+    """Whether some slope grows without bound towards the point, as a root's does at 0."""
     near, middle, far = (np.abs(links.slopes[:, i * RUNGS_PER_DECADE]) for i in (0, 2, 4))
-    return ((near > 1.5 * middle) & (middle > 1.5 * far) & (far > 0)).any(0)
+    # Rounding can do the same to a slope that is too small to change anything.
+    matters = np.abs(links.changes[:, 4 * RUNGS_PER_DECADE]) > 100 * links.rounding
+    return bool(((near > 1.5 * middle) & (middle > 1.5 * far) & (far > 0) & matters).any())

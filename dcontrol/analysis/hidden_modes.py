@@ -46,7 +46,7 @@ def hidden_mode(system: System, rest: Rest) -> HiddenMode | None:
 
 
 def _real(mode: np.ndarray) -> np.ndarray:
-    part = max(mode.real, mode.imag, key=np.linalg.norm)
+    part = max(np.real(mode), np.imag(mode), key=np.linalg.norm)
     return part / np.linalg.norm(part)
 
 

@@ -147,9 +147,11 @@ class Ladder:
             rows, own = np.nonzero(~(np.abs(values - line) <= slack).all(0))
             beyond = np.where(allowed[columns[own]].T, 1, np.nan)
             changes = (values[:, rows, own] - value[rows][None]) * np.sign(steps[:, 0, own])
-            sides = [
+            changes, slopes_beside = (
                 (a * beyond)[1:].reshape(2, len(sizes), -1) for a in (changes, slopes[:, rows, own])
-            ]
+            )
             at_rest, across = slopes[0, rows, own], columns[own]
-            found.append(Links(rows, across, at_rest, moves[across].T, *sides, rounding[rows]))
+            found.append(
+                (rows, across, at_rest, moves[across].T, changes, slopes_beside, rounding[rows])
+            )
         return Links(*(np.concatenate(parts, -1) for parts in zip(*found, strict=True)))

@@ -101,9 +101,10 @@ def _at_set_point(system: System, x: np.ndarray, u: np.ndarray) -> tuple[np.ndar
     """The plant's equilibrium at the loop's reference, if it has one; else (x, u)."""
     plant, goal = system.plant, goal_of(system.policy)
     own = getattr(system.policy, "set_point", None)
-    if own is None and system.reference is None:
+    wanted = own if system.reference is None else system.reference
+    if wanted is None:
         return x, u
-    wanted = np.zeros(len(plant.outputs)) + (own if system.reference is None else system.reference)
+    wanted = np.zeros(len(plant.outputs)) + wanted
     followed = np.ones(len(wanted), bool) if own is None else np.isfinite(own + 0 * wanted)
     moved = followed & (wanted != (0 if goal is None else goal.y))
     if not moved.any():

@@ -36,7 +36,7 @@ class Line(NamedTuple):
     slopes: Float[np.ndarray, "rows k"]
 
     def parts(self, v: Array) -> tuple[Array, Array]:
-        return jnp.where(self.frozen, self.centre, v), self.slopes @ (v - self.centre)
+        return jnp.where(self.frozen, self.centre, v), jnp.dot(self.slopes, v - self.centre)
 
 
 class _StraightFunction(eqx.Module):
@@ -85,7 +85,7 @@ class Spots:
 
     def line(self, rows: slice, side: int | None) -> Line:
         """With `side` None, only the quantisers are straightened."""
-        frozen = (self.quantised if side is None else self.found)[rows].any(0)
+        frozen = np.count_nonzero((self.quantised if side is None else self.found)[rows], 0) > 0
         slopes = self.slopes[side or 0][rows]
         if side is None:
             slopes = np.where(self.quantised[rows], slopes, self.jacobian[rows])
@@ -117,7 +117,7 @@ def _matter_in_plant(
     paths[:n, :n] = J[:n, :n] != 0
     driven = _reached(paths[:n, :n], paths[:n, n:].any(1))
     seen = _reached(paths[:n, :n].T, paths[n:, :n].any(0))
-    gap = between.sum(1, keepdims=True) > 1
+    gap = odd[:n, :n].sum(1, keepdims=True) > 1
     keep[:n, :n] = between & (gap | ~driven[:, None] | ~seen[None])
     return keep
 
@@ -143,23 +143,23 @@ def _spots(ladder: Ladder, links: Links, matter: Rule) -> Spots:
     change = table(np.nan_to_num(links.slopes[:, 0] - links.at_rest))
     change *= np.abs(change) > 1e-6 * np.abs(J).max(1, keepdims=True)
     change *= table(quantised | dead.any(0)).any(0)
+    edges = set()
     for side, link in zip(*np.nonzero(dead & sharp), strict=True):
-        # Backlash that engages changes other slopes of the same row too.
-        row, column, rung = links.rows[link], links.columns[link], rungs[side, link]
-        moves = (1 - 2 * side) * links.moves[rung - 1 : rung + 1, link, None]
-        inside, outside = (
-            ladder.jacobian(point)[1][row]
-            for point in ladder.point[None] + moves * (np.arange(J.shape[1]) == column)
-        )
-        step = np.nan_to_num(outside - inside)
-        change[side, row] = np.where(
-            np.abs(step) > np.abs(change[side, row]), step, change[side, row]
-        )
+        # Backlash that engages changes other slopes too.
+        column, rung = links.columns[link], rungs[side, link]
+        if (side, column, rung) not in edges:
+            edges.add((side, column, rung))
+            moves = (1 - 2 * side) * links.moves[rung - 1 : rung + 1, link, None]
+            points = ladder.point[None] + moves * (np.arange(J.shape[1]) == column)[None]
+            step = np.nan_to_num(
+                np.diff([ladder.jacobian(point)[1] for point in points], axis=0)[0]
+            )
+            change[side] = np.where(np.abs(step) > np.abs(change[side]), step, change[side])
     own = np.where(quantised, stairs.slope, np.where(dead & ~sharp, beyond.slope, np.nan))
     slopes = np.where(table(np.isfinite(own)), table(np.nan_to_num(own)), J + change)
     errors = np.where(quantised, stairs.error, np.where(dead, beyond.error, 0)).max(0)
     found = table(quantised | dead.any(0))
-    infinite = bool(flat_spots.has_infinite_slope(links).any())
+    infinite = flat_spots.has_infinite_slope(links)
     return Spots(ladder.point, J, found, table(quantised), slopes, table(errors).sum(1), infinite)
 
 
@@ -183,10 +183,7 @@ class FlatSpots:
     def of(system: System, point: Point, local: Linearized) -> "FlatSpots":
         plant, first = system.plant, plant_size(system.plant)
         n, m, own = len(plant.states), len(plant.inputs), len(point.vector) - first
-        low, high = (
-            np.r_[np.full(n, e), limit]
-            for e, limit in zip((-np.inf, np.inf), plant.input_limits, strict=True)
-        )
+        low, high = np.c_[np.tile([[-np.inf], [np.inf]], n), np.array(plant.input_limits)]
         ladder = Ladder(PlantPart(plant), np.r_[point.vector[:n], local.sample.u], low, high)
         of_plant = _scanned(ladder, functools.partial(_matter_in_plant, system))
         if not has_user_code(system.policy):
@@ -220,7 +217,7 @@ class FlatSpots:
 
     @property
     def is_symmetric(self) -> bool:
-        return all(np.allclose(*part.slopes, 1e-9, 0) for part in self._parts)
+        return all(np.allclose(part.slopes[0], part.slopes[1], 1e-9, 0) for part in self._parts)
 
     @property
     def _policy_rows(self) -> int:

@@ -9,10 +9,9 @@ import jax.core
 import jax.numpy as jnp
 import numpy as np
 import scipy.linalg
-from jax import Array
 from jaxtyping import Float
 
-from ..eager import brief_jit, default_float, is_concrete
+from ..eager import Array, brief_jit, default_float, is_concrete
 from ..errors import Error
 from ..model import episodes as drawing
 from ..model.policy import changed

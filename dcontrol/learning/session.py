@@ -73,7 +73,7 @@ class Session:
             require_goal(task)
             if obstacle := (self._sketch and self._sketch.obstacle) or self._design.obstacle:
                 raise InputError(obstacle)
-        self._start = as_policy(
+        self._start: Any = as_policy(
             LatentLQR(task, seed=seed) if policy is None else policy, task.plant
         )
         if not any(map(eqx.is_inexact_array, jax.tree.leaves(self._start))):

@@ -133,7 +133,8 @@ def stabilizing_solution(*matrices: Array, discrete: bool) -> Array:
     _, X, error, steps = iterate(above(precision.eps**0.4), refine, start)
     slow = steps > precision.nmant // 3
     start = (xp.where(error < 0.1, flags, _MOST_PASSES), X, xp.where(slow, error + 1, error), steps)
-    _, X, error, _ = iterate(above(precision.eps**0.75), polish, start)
+    _, X, error, steps = iterate(above(precision.eps**0.75), polish, start)
+    slow |= steps > precision.nmant // 3  # Each step can halve a pole's distance from the boundary.
     accurate = error < precision.eps**0.35
 
     # Rounding moves a pole that is on the boundary to just inside. So where the loop is slow,

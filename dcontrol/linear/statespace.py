@@ -9,7 +9,7 @@ from jaxtyping import Complex, Float
 from numpy.typing import ArrayLike
 
 from .. import checks
-from ..eager import Array, is_concrete, precise
+from ..eager import Array, full_precision, is_concrete, precise
 from ..errors import InputError
 from . import connections, foreign, matrices, norms
 from .companion import companion
@@ -28,6 +28,7 @@ class LinearSystem(eqx.Module):
         """This system, followed by `other`."""
         return _fitting(self, other, _shape(self)[0]) * self
 
+    @full_precision()
     def __mul__(self, other: object) -> "StateSpace":
         inputs = _shape(self)[1]
         first = _fitting(self, other, inputs)
@@ -114,6 +115,7 @@ class StateSpace(LinearSystem):
             module(self.A).linalg.eigvals(self.A).astype(np.result_type(self.A.dtype, np.complex64))
         )
 
+    @full_precision()
     def frequency_response(self, frequencies: Any) -> Complex[Array, "*k p m"]:
         """The complex gain at each frequency in rad/s, the delay included."""
         w = checks.real(frequencies, "frequencies")
@@ -160,6 +162,7 @@ class StateSpace(LinearSystem):
             A, B, C, dt=dt, delay=whole * dt, inputs=self.inputs, outputs=self.outputs
         )
 
+    @full_precision()
     def absorb_delay(self, *, sections: int | None = None) -> "StateSpace":
         """The system with its delay as states, which come after its own.
 
@@ -171,6 +174,7 @@ class StateSpace(LinearSystem):
         A, B, C, D, _ = _undelayed(self, sections)
         return StateSpace(A, B, C, D, dt=self.dt, inputs=self.inputs, outputs=self.outputs)
 
+    @full_precision()
     def feedback(self, other: object = 1, sign: int = -1) -> "StateSpace":
         """The closed loop `y = self(u + sign * other(y))`."""
         if sign not in (1, -1):

@@ -36,9 +36,9 @@ class FaultTolerant(Policy):
         reference: ArrayLike | None = None,
         applied: ArrayLike | None = None,
     ) -> tuple[PyTree, Array]:
-        signals = (
+        signals: list[PyTree] = [
             a if a is None or eqx.is_array(a) else jnp.asarray(a) for a in (y, reference, applied)
-        )
+        ]
         if has_user_code(self):  # It may have changed since the last call.
             with full_precision():
                 return _guarded(self, state, *signals)

@@ -13,6 +13,7 @@ from dataclasses import dataclass
 
 import jax
 import jax.core
+import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, Var
 
@@ -93,7 +94,7 @@ class Fingerprint:
             self.objects.append(ByValue(value))
 
     def _add_array(self, value: jax.Array | np.ndarray | float) -> None:
-        if isinstance(value, jax.Array) and jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key):
+        if isinstance(value, jax.Array) and jnp.issubdtype(value.dtype, jax.dtypes.prng_key):
             value = jax.random.key_data(value)
         array = np.asarray(value)
         self._write(f"{array.dtype}{array.shape}")

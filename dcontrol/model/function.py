@@ -29,7 +29,8 @@ def is_built_in(value: object) -> bool:
 def split(tree: PyTree) -> tuple[list[Array], Signature]:
     """A user's object as its arrays, which are copied if they can change, and all the rest."""
     arrays = filter(eqx.is_array, jax.tree.leaves(tree))
-    return [a.copy() if isinstance(a, np.ndarray) else a for a in arrays], Signature.of(tree)
+    copies: list[PyTree] = [a.copy() if isinstance(a, np.ndarray) else a for a in arrays]
+    return copies, Signature.of(tree)
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,6 @@
 """Two rewrites of a user's jaxpr, neither of which changes its values."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -34,21 +34,34 @@ def _mapped(value: Any, edit: Callable[[JaxprEqn], JaxprEqn]) -> Any:
         debug_info=jaxpr.debug_info,
     )
     if isinstance(value, ClosedJaxpr):
-        return ClosedJaxpr(jaxpr, [_own_array(array) for array in value.consts])
+        return ClosedJaxpr(jaxpr, list(map(_own_array, value.consts, value.jaxpr.constvars)))
     return jaxpr
 
 
-def _own_atom(atom: Var | Literal) -> Var | Literal:
+def _own_atom(atom: Any) -> Var | Literal:
     if isinstance(atom, Literal) and isinstance(atom.val, np.ndarray):
-        return Literal(np.array(atom.val)[()], atom.aval)
+        return Literal(np.array(atom.val, atom.aval.dtype)[()], atom.aval)
     return atom
 
 
-def _own_array(array: object) -> object:
+def _own_array(array: object, variable: Any) -> object:
     if not isinstance(array, np.ndarray):
         return array
     with jax.core.eval_context(), jax.enable_x64(True):
-        return jax.device_put(np.array(array))
+        return jax.device_put(np.array(array, variable.aval.dtype))
+
+
+def numpy_constants(value: object) -> Iterator[np.ndarray]:
+    """The floating-point NumPy arrays that a jaxpr holds, at every depth."""
+    if isinstance(value, tuple):
+        for part in value:
+            yield from numpy_constants(part)
+    elif isinstance(value, np.ndarray) and value.dtype.kind == "f" and value.ndim:
+        yield value
+    elif isinstance(value, ClosedJaxpr | Jaxpr):
+        yield from numpy_constants(tuple(getattr(value, "consts", ())))
+        for equation in value.eqns:
+            yield from numpy_constants(tuple(equation.params.values()))
 
 
 def detached(closed: ClosedJaxpr) -> ClosedJaxpr:
@@ -63,7 +76,7 @@ def detached(closed: ClosedJaxpr) -> ClosedJaxpr:
 def _flat_at_zero(root: Callable[[Array], Array]) -> Callable[[Array], Array]:
     def guarded(a: Array) -> Array:
         zero = a == 0
-        return lax.select(zero, jnp.zeros_like(a), root(lax.select(zero, jnp.ones_like(a), a)))
+        return lax.select(zero, lax.stop_gradient(a), root(lax.select(zero, jnp.ones_like(a), a)))
 
     return guarded
 
@@ -98,12 +111,13 @@ def guarded(closed: ClosedJaxpr) -> ClosedJaxpr:
     """
 
     def edit(equation: JaxprEqn) -> JaxprEqn:
-        guard, avals = _GUARDS.get(equation.primitive.name), [a.aval for a in equation.invars]
+        guard = _GUARDS.get(equation.primitive.name)
+        avals: list[Any] = [atom.aval for atom in (*equation.invars, *equation.outvars)]
         if guard is None or not jnp.issubdtype(avals[0].dtype, jnp.floating):
             return equation
         with jax.numpy_rank_promotion("allow"):
-            (call,) = jax.make_jaxpr(guard)(*avals).jaxpr.eqns
-        if call.outvars[0].aval.dtype != equation.outvars[0].aval.dtype:
+            (call,) = jax.make_jaxpr(guard)(*avals[:-1]).jaxpr.eqns
+        if call.outvars[0].aval.dtype != avals[-1].dtype:
             return equation
         return call.replace(invars=equation.invars, outvars=equation.outvars)
 

@@ -5,6 +5,7 @@ can. A snapshot is equal to another only if their traces are, and compiled code 
 """
 
 import functools
+import gc
 import itertools
 import weakref
 from collections.abc import Callable, Hashable, Sequence
@@ -18,14 +19,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.extend.core import ClosedJaxpr
-from jax.tree_util import PyTreeDef
 from jaxtyping import PyTree
 
-from ..eager import full_precision
+from ..eager import default_float, full_precision
 from ..errors import InputError
 from . import jacobians
 from .fingerprint import ByValue, Fingerprint
-from .rewrite import SINGULAR, detached, guarded
+from .rewrite import SINGULAR, detached, guarded, numpy_constants
 
 UNGUARDED = jax.make_user_context(False)
 """Where this is true, users' roots have their infinite slope at 0: see `rewrite.guarded`."""
@@ -43,7 +43,8 @@ _HAVE_RULES = frozenset({"custom_jvp_call", "custom_vjp_call", "pure_callback", 
 class Signature:
     """All of some arguments but the values and the precision of their arrays."""
 
-    structure: PyTreeDef
+    structure: Any
+    """A `PyTreeDef`, which the type checker cannot name."""
     leaves: tuple[jax.ShapeDtypeStruct | ByValue, ...]
 
     @staticmethod
@@ -59,7 +60,7 @@ class Signature:
     def in_precision(self) -> list[jax.ShapeDtypeStruct]:
         """The arrays, with the types that JAX gives such numbers now."""
 
-        def typed(dtype: np.dtype) -> np.dtype:
+        def typed(dtype: np.dtype) -> object:
             dtype = np.dtype(float) if jnp.issubdtype(dtype, jnp.floating) else dtype
             return jax.dtypes.canonicalize_dtype(dtype, allow_extended_dtype=True)
 
@@ -108,10 +109,7 @@ class Trace:
     def of(function: Callable[..., PyTree], signature: Signature) -> "Trace":
         """`function` in the precision that JAX is set to."""
         shapes = signature.in_precision()
-        closed, results = jax.make_jaxpr(
-            lambda *arrays: function(*signature.with_arrays(arrays)), return_shape=True
-        )(*shapes)
-        closed = detached(closed)
+        closed, results = _traced(function, signature)
         mark = Fingerprint(closed)
         run = _evaluator(guarded(closed) if mark.operations & SINGULAR else closed)
         if mark.operations & _HAVE_RULES:
@@ -130,6 +128,29 @@ class Trace:
 
 
 _TRACES: "weakref.WeakValueDictionary[Hashable, Trace]" = weakref.WeakValueDictionary()
+
+
+def _traced(function: Callable[..., PyTree], signature: Signature) -> tuple[ClosedJaxpr, PyTree]:
+    """The detached jaxpr, and the shapes of the results.
+
+    For as long as one of its caches holds a NumPy array, JAX gives out that array as it was then:
+    in that precision, and with those values. Only emptying the caches helps.
+    """
+
+    def attempt() -> tuple[ClosedJaxpr, PyTree, list["weakref.ref[np.ndarray]"]]:
+        closed, results = jax.make_jaxpr(
+            lambda *arrays: function(*signature.with_arrays(arrays)), return_shape=True
+        )(*signature.in_precision())
+        others = [weakref.ref(a) for a in numpy_constants(closed) if a.dtype != default_float()]
+        return detached(closed), results, others
+
+    closed, results, others = attempt()
+    for release in (gc.collect, jax.clear_caches):
+        if all(array() is None for array in others):
+            return closed, results
+        release()
+    gc.collect()
+    return attempt()[:2]
 
 
 def _typed(array: Any, aval: Any) -> Array:
@@ -208,6 +229,14 @@ class Snapshot:
     def digest(self) -> bytes:
         traces = (self.double, self.single)
         return b"".join(trace.digest for trace in traces if isinstance(trace, Trace))
+
+    @property
+    def results(self) -> PyTree:
+        """Their shapes, from the finest precision in which the function works."""
+        traces = (self.double, self.single)
+        if found := next((trace for trace in traces if isinstance(trace, Trace)), None):
+            return found.results
+        raise next(trace for trace in traces if isinstance(trace, Exception))
 
     def trace(self, dtype: np.dtype | type) -> Trace:
         double = jax.dtypes.canonicalize_dtype(dtype) == np.float64

@@ -117,16 +117,17 @@ class UserPolicy(Policy):
         def init(arrays: list[Array], y: Array) -> PyTree:
             # A state may start as a plain 0 and become a vector of floats.
             state = outline.with_arrays(arrays).init(y)
-            return jax.tree.map(_widened, state, jax.eval_shape(step, arrays, state, y, {})[0])
+            later = jax.eval_shape(lambda: step(arrays, state, y, {})[0])
+            return jax.tree.map(_widened, state, later)
 
         def snapshot(function: Callable[..., PyTree], *args: PyTree) -> Snapshot:
             return Snapshot.of(function, Signature.of((self.arrays, *args)), only=only)
 
         with explained("policy", [y]):
             start = snapshot(init, y)
-            state = start.trace(only or float).results
-            steps = {(): snapshot(step, state, y, {})}
-            u = steps[()].trace(only or float).results[1]
+            state = start.results
+            steps: dict[Extras, Snapshot] = {(): snapshot(step, state, y, {})}
+            u = steps[()].results[1]
             if only is None:
                 check_indices(lambda y: self.own.step(self.own.init(y), y), [y])
         examples = {"reference": y, "applied": np.zeros(u.size)}
@@ -244,7 +245,7 @@ def as_given(policy: PyTree) -> Any:
     return jax.tree.map(lambda p: adopted(own(p)) if _is_users(p) else p, policy, is_leaf=_is_users)
 
 
-def first_input(policy: Any, y: Array) -> Array:
+def first_input(policy: Any, y: Array | np.ndarray) -> Array:
     """What a policy, as the user gave it, does with its first measurement."""
     u = policy.step(policy.init(y), y)[1] if is_stateful(policy) else policy(y)
     return jnp.ravel(jnp.asarray(u))

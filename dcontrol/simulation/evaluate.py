@@ -96,8 +96,12 @@ def _judge(
         paths = traced(task.plant, policy, episodes, drive, task.goal.u, task.horizon)[0]
     few = (a[: min(count, _SHOWN)] for a in (paths.x, paths.u, paths.y, paths.ok))
     shown = Trajectory(paths.t, *few, signals=paths.signals)
-    figures = (cost, *(share.mean(dtype=dtype) for share in shares), tolerance, offset)
-    return Evaluation(*figures, task.plant.states), shown, goals[:_SHOWN]
+    at_goal, lost = (share.mean(dtype=dtype) for share in shares)
+    return (
+        Evaluation(cost, at_goal, lost, tolerance, offset, task.plant.states),
+        shown,
+        goals[:_SHOWN],
+    )
 
 
 @precise

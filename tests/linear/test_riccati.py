@@ -100,7 +100,7 @@ def test_special_cases():
 
 @pytest.mark.parametrize(("solver", "edge"), [(dc.dare, 1.0), (dc.care, 0.0)])
 def test_problems_without_a_solution_are_named_in_any_coordinates(solver, edge):
-    for seed in range(40):
+    for seed in range(400):
         rng = np.random.default_rng(seed)
         T = np.linalg.qr(rng.normal(size=(3, 3)))[0] if seed else np.eye(3)
         rest = edge - rng.uniform(0.2, 0.9, 2)

@@ -162,7 +162,7 @@ def test_costs_starts_outputs_and_encoders_are_snapshots():
 
 def test_arrays_that_change_in_place_do_not_reach_a_plant():
     A, module = np.eye(2), Module(np.ones(2))
-    inner = jax.jit(lambda x: A @ x)
+    inner = jax.jit(lambda x: (A * x[None]).sum(1))
     f = lambda x, u, p: A @ x + inner(x)
     first = dc.discrete(f, dt=1, states=2, inputs=1)
     own = UserFunction.of(module, "f", [np.zeros(2)])
@@ -173,6 +173,14 @@ def test_arrays_that_change_in_place_do_not_reach_a_plant():
         np.testing.assert_allclose(plant.step([1, 1], 0), factor)
         np.testing.assert_allclose(jax.jit(plant.step)(jnp.ones(2), jnp.zeros(1)), factor)
     np.testing.assert_allclose(own(jnp.ones(2), dtype=float), -1)
+
+
+def test_a_function_that_the_user_has_run_in_float32_keeps_its_digits():
+    third = np.full(2, 1 / 3)
+    f = jax.jit(lambda x, u, p: third * x)
+    f(jnp.ones(2), None, None)
+    assert (dc.discrete(f, dt=1, states=2, inputs=1).step([1, 1], 0) == 1 / 3).all()
+    np.testing.assert_allclose(f(jnp.ones(2), 0, None), third, 1e-6)
 
 
 @pytest.mark.parametrize("mode", ["forward", "reverse"])

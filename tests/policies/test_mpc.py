@@ -155,7 +155,7 @@ def test_it_minimises_the_expected_cost():
 
 def test_train_tunes_a_short_sighted_mpc():
     plant = linear_plant(A, B[:, :1], dt=0.1, discrete=True)
-    task = balancing(plant, horizon=25)
+    task = balancing(plant, horizon=25, tolerance=0.1)
     mpc = dc.MPC(task, horizon=1, terminal=lambda x: x @ np.array([[3, 1], [1, 1]]) @ x)
     run = dc.train(task, mpc, effort=0.1, progress=False)
     assert run.margins.stable

@@ -189,7 +189,7 @@ def test_evaluate():
     assert good.cost == pytest.approx(1.025 / 3 / 0.75, rel=0.05)
     assert (good.settled, good.diverged) == (1, 0)
     assert dc.evaluate(task, Linear(np.zeros((1, 1))), episodes=4000).settled == pytest.approx(
-        0.1, abs=0.02
+        0.02, abs=0.006
     )
     bad = dc.evaluate(task, Linear(np.array([[-2.0]])), episodes=4000)
     assert (bad.cost, bad.settled, bad.diverged) == (np.inf, 0, 1)
