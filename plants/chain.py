@@ -39,5 +39,5 @@ def task(masses: int = 4) -> dc.Task:
         plant(masses),
         cost=cost,
         start=dc.uniform(-reach, reach),
-        horizon=min(120 + 30 * masses, 480),
+        horizon=min(160 + 40 * masses, 640),
     )

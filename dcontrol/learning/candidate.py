@@ -60,7 +60,7 @@ class Snapshot:
 
     trainable: Trainable
     loss: float
-    settled: float
+    close: float
     near: float
     prediction: float
     inspection: Inspection | None
@@ -77,7 +77,7 @@ class Snapshot:
         """What the search minimises. A good latent model counts only in the `final` choice."""
         factor = 1.0
         if self.inspection is not None:
-            factor += 3 * (1 - self.near) + 0.5 * max(0, 0.98 - self.settled)
+            factor += 3 * (1 - self.near) + 0.5 * max(0, 0.98 - self.close)
             factor += 3 * min(self.inspection.shortfall, 1) + 3 * (not self.inspection.stable)
         if final:
             factor += min(1, max(0, self.prediction - GOOD_PREDICTION))
@@ -155,7 +155,7 @@ class Candidate:
         }
         self._history += (row,)
         inspection = context.inspector and context.inspector(policy)
-        shares = float(seen.settled), float(seen.near)
+        shares = float(seen.close), float(seen.near)
         return Snapshot(
             self.trainable,
             float(scores.mean()),

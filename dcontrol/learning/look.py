@@ -42,6 +42,7 @@ class Look(NamedTuple):
     scores: Array
     ok: Array
     settled: Array
+    close: Array
     near: Array
     """The share that settled as far as noise and the horizon allow any controller to."""
 
@@ -79,7 +80,7 @@ def look(
     x = jnp.concatenate([episodes.x0[:, None], x], 1)
     judged, shaken = slice(_JUDGED), slice(_JUDGED, None)
     ok = result.ok[judged]
-    tolerances = (problem.tolerance, jnp.maximum(problem.tolerance, problem.slack))
+    tolerances = (problem.tolerance, problem.close, jnp.maximum(problem.close, problem.slack))
     shares = (settled(task, x[judged], targets.x[judged], ok, t).mean() for t in tolerances)
     verdict = Look(
         jnp.where(alive, cost, 0)[judged].sum(1).mean(), result.total[judged], ok, *shares

@@ -18,6 +18,7 @@ from ..simulation.program import stage_cost
 from ..simulation.rollout import Moment
 
 _POOL = 2048
+_CLOSE = 0.1
 
 
 def take(tree: Any, index: Any) -> Any:
@@ -43,6 +44,8 @@ class Problem(eqx.Module):
     u_scale: Array
     to_go: Array
     tolerance: Array
+    close: Array
+    """Near enough for the search to stop pressing. Any nearer is for the cost to decide."""
     slack: Array
     """How far from the goal noise and a short horizon leave even the local LQR."""
     tilted: bool = eqx.field(static=True)
@@ -95,8 +98,9 @@ def problem_for(task: Task, design: LocalDesign, seed: int, stabilize: bool) -> 
     scale = np.concatenate([model.x_scale[:n], model.u_scale])
     with jax.enable_x64(True):
         episodes, goals = sample_episodes(task, _POOL, seed)
-        tolerance = np.asarray(settling(task).tolerance)
+        size, tolerance, _ = settling(task)
         targets = jax.tree.map(np.asarray, _targets(task, episodes, goals, 1e-4 * scale))
+    close = tolerance if task.tolerance is not None else np.maximum(tolerance, _CLOSE * size)
     tilted = stabilize and np.abs(targets.slope * scale).max() > 1e-6 * model.cost_scale
     to_go = design.P[:n, :n] * model.cost_scale * stabilize
     sensed = model.B @ design.K @ np.linalg.pinv(model.C)
@@ -104,7 +108,7 @@ def problem_for(task: Task, design: LocalDesign, seed: int, stabilize: bool) -> 
     late = moments(model.A - model.B @ design.K, model.start, upset, task.horizon * 9 // 10)[-1]
     slack = np.minimum(4 * np.sqrt(np.abs(np.diag(late)[:n])), 1) * scale[:n]
     return Problem(
-        task, episodes, targets, scale[:n], scale[n:], to_go, tolerance, slack, bool(tilted)
+        task, episodes, targets, scale[:n], scale[n:], to_go, tolerance, close, slack, bool(tilted)
     )
 
 

@@ -4,12 +4,16 @@ import contextlib
 from collections.abc import Iterator
 
 from ..progress import progress_bar
+from .candidate import Snapshot
 from .search import Report
 
 
 @contextlib.contextmanager
 def showing(enabled: bool) -> Iterator[Report]:
     with progress_bar(enabled) as show:
-        yield lambda phase, done, best: show(
-            f"{phase}: cost {best.history[-1]['cost']:.5g}, {best.settled:.0%} settled", done
-        )
+
+        def report(phase: str, done: float, best: Snapshot) -> None:
+            row = best.history[-1]
+            show(f"{phase}: cost {row['cost']:.5g}, {row['settled']:.0%} settled", done)
+
+        yield report

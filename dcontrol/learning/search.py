@@ -97,8 +97,8 @@ class Search:
     def _settles(self, best: Snapshot, begun: Snapshot) -> bool:
         """Whether to stop pressing. A start that nothing improves on is the cost's own optimum."""
         optimal = best.loss >= 0.99 * begun.loss and best.near >= _HOME
-        noisy = best.near >= _HOME and best.settled < 0.5
-        return best.inspection is None or best.settled >= 0.985 or optimal or noisy
+        noisy = best.near >= _HOME and best.close < 0.5
+        return best.inspection is None or best.close >= 0.985 or optimal or noisy
 
     def _explore(self, start: Trainable) -> Candidate:
         leaders: list[Candidate] = []

@@ -6,6 +6,7 @@ object. So an unknown kind of parameter can cost a compilation, but never a wron
 """
 
 import enum
+import functools
 import hashlib
 import itertools
 from collections.abc import Callable, Hashable, Mapping
@@ -49,6 +50,11 @@ class ByValue:
         return isinstance(other, ByValue) and self._key() == other._key()
 
 
+@functools.lru_cache(maxsize=4096)
+def _type(aval: Hashable) -> str:
+    return str(aval)
+
+
 class Fingerprint:
     """Collects jaxprs.
 
@@ -69,6 +75,10 @@ class Fingerprint:
     def digest(self) -> bytes:
         """The same in every process that has this version of JAX."""
         return self._hash.digest()
+
+    @property
+    def key(self) -> Hashable:
+        return self.digest, tuple(self.objects)
 
     def _write(self, text: str) -> None:
         self._hash.update(f"{len(text)}:{text}".encode())
@@ -106,7 +116,7 @@ class Fingerprint:
         numbers = itertools.count()
 
         def define(variables: list[Var]) -> None:
-            self._write(",".join(str(variable.aval) for variable in variables))
+            self._write(",".join(_type(variable.aval) for variable in variables))
             places.update(zip(variables, numbers, strict=False))
 
         def use(atoms: list[Var | Literal]) -> None:

@@ -108,14 +108,16 @@ class Trace:
     @staticmethod
     def of(function: Callable[..., PyTree], signature: Signature) -> "Trace":
         """`function` in the precision that JAX is set to."""
-        shapes = signature.in_precision()
         closed, results = _traced(function, signature)
-        mark = Fingerprint(closed)
+        mark, structure = Fingerprint(closed), jax.tree.structure(results)
+        has_rules = bool(mark.operations & _HAVE_RULES)
+        if not has_rules and (known := _TRACES.get((mark.key, structure))) is not None:
+            return known
+        closed = detached(closed)
         run = _evaluator(guarded(closed) if mark.operations & SINGULAR else closed)
-        if mark.operations & _HAVE_RULES:
-            run = _differentiable(run, shapes, mark)
-        key = (mark.digest, tuple(mark.objects), jax.tree.structure(results))
-        return _TRACES.setdefault(key, Trace(closed, run, results, mark.digest))
+        if has_rules:
+            run = _differentiable(run, signature.in_precision(), mark)
+        return _TRACES.setdefault((mark.key, structure), Trace(closed, run, results, mark.digest))
 
     def __call__(self, arrays: Sequence[Array]) -> PyTree:
         run = self._unguarded if UNGUARDED.value and self._is_plain else self._run
@@ -131,26 +133,27 @@ _TRACES: "weakref.WeakValueDictionary[Hashable, Trace]" = weakref.WeakValueDicti
 
 
 def _traced(function: Callable[..., PyTree], signature: Signature) -> tuple[ClosedJaxpr, PyTree]:
-    """The detached jaxpr, and the shapes of the results.
+    """The jaxpr, and the shapes of the results.
 
     For as long as one of its caches holds a NumPy array, JAX gives out that array as it was then:
     in that precision, and with those values. Only emptying the caches helps.
     """
 
-    def attempt() -> tuple[ClosedJaxpr, PyTree, list["weakref.ref[np.ndarray]"]]:
-        closed, results = jax.make_jaxpr(
+    def attempt() -> tuple[ClosedJaxpr, PyTree]:
+        return jax.make_jaxpr(
             lambda *arrays: function(*signature.with_arrays(arrays)), return_shape=True
         )(*signature.in_precision())
-        others = [weakref.ref(a) for a in numpy_constants(closed) if a.dtype != default_float()]
-        return detached(closed), results, others
 
-    closed, results, others = attempt()
+    closed, results = attempt()
+    others = [weakref.ref(a) for a in numpy_constants(closed) if a.dtype != default_float()]
+    if others:
+        closed = detached(closed)
     for release in (gc.collect, jax.clear_caches):
         if all(array() is None for array in others):
             return closed, results
         release()
     gc.collect()
-    return attempt()[:2]
+    return attempt()
 
 
 def _typed(array: Any, aval: Any) -> Array:
