@@ -1,10 +1,12 @@
 """Where each name that `dcontrol` lists comes from."""
 
 # ruff: noqa: F401
-from .analysis.attraction import region_of_attraction
-from .analysis.margin_loss import margin_loss
-from .analysis.margins import margins
-from .analysis.result import Margins
+from .analysis.attraction.sampled import region_of_attraction
+from .analysis.margins.judge import margins
+from .analysis.margins.loss import margin_loss
+from .analysis.margins.result import Margins
+from .design.lqg import lqg
+from .design.lqr import lqr
 from .errors import (
     ArchiveError,
     Error,
@@ -16,14 +18,15 @@ from .errors import (
 )
 from .estimation.states import filter_states, smooth_states
 from .export.files import export_c
+from .identification.identify import identify
+from .identification.model import Model
+from .interop.gymnasium.collect import collect
+from .interop.gymnasium.environment import to_gymnasium
+from .interop.gymnasium.learn_latent import learn_latent
+from .interop.python_control import from_control, to_control
 from .io.archive import load, save
 from .io.log_files import read_log
-from .io.python_control import from_control, to_control
-from .learning.from_costs.alternate import learn_latent
-from .learning.from_costs.fit import fit_latent
-from .learning.identification.identify import identify
-from .learning.identification.model import Model
-from .learning.train import train
+from .latent_fit.fit import fit_latent
 from .linear.kalman import kalman
 from .linear.lyapunov import dlyap, lyap
 from .linear.riccati import care, dare
@@ -38,19 +41,18 @@ from .model.task import Task, uniform
 from .model.trim import trim
 from .planning.grid import plan_on_grid
 from .planning.ilqr import Status
-from .policies import encoders
 from .policies.derivative import WithDerivative
 from .policies.direct import DirectControl
-from .policies.inference import InferenceControl
-from .policies.latent_lqr import LatentLQR
-from .policies.latent_mpc import LatentMPC
-from .policies.lqg import lqg
-from .policies.lqr import lqr
+from .policies.latent import encoders
+from .policies.latent.lqr import LatentLQR
+from .policies.linear import LinearPolicy  # No public name, but `load` must know it.
 from .policies.mlp import MLP
-from .policies.mpc import MPC
 from .policies.pid import PID
-from .simulation.collect import collect
-from .simulation.environment import to_gymnasium
+from .policies.predictive.inference import InferenceControl
+from .policies.predictive.latent_mpc import LatentMPC
+from .policies.predictive.mpc import MPC
+from .runtime.registry import self_contained
 from .simulation.evaluate import evaluate
 from .simulation.program import compile
 from .simulation.simulate import simulate
+from .training.train import train

@@ -6,6 +6,9 @@ from pathlib import Path
 import jax
 import pytest
 
+from tests import shapes
+
+shapes.install()
 jax.config.update("jax_numpy_rank_promotion", "raise")
 
 

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import scipy.linalg
 
-from .linearized import Point
-from .rest import Rest, System, settle
+from .equilibrium import ClosedLoop, LoopEquilibrium, settle
+from .linearization import LoopPoint
 
 _TOLERANCE = 1e-9
 
@@ -16,7 +16,7 @@ class HiddenMode(NamedTuple):
     objection: str
 
 
-def hidden_mode(system: System, rest: Rest) -> HiddenMode | None:
+def hidden_mode(system: ClosedLoop, rest: LoopEquilibrium) -> HiddenMode | None:
     """One that does not decay, if there is one.
 
     A constant is none, nor is a state that nothing reads, nor an adaptive gain that comes to rest.
@@ -50,16 +50,18 @@ def _real(mode: np.ndarray) -> np.ndarray:
     return part / np.linalg.norm(part)
 
 
-def _beside(rest: Rest) -> Point:
+def _beside(rest: LoopEquilibrium) -> LoopPoint:
     """A point near the equilibrium at which no product with a signal vanishes."""
     offset = rest.basis @ np.random.default_rng(0).normal(size=rest.basis.shape[1])
     return rest.moved(1e-3 * offset * rest.unit)
 
 
-def _drifts_away(system: System, rest: Rest, direction: np.ndarray, amount: np.ndarray) -> bool:
+def _drifts_away(
+    system: ClosedLoop, rest: LoopEquilibrium, direction: np.ndarray, amount: np.ndarray
+) -> bool:
     """Whether `amount @ state`, constant to first order, moves on when the others are at rest."""
 
-    def drift(point: Point) -> float:
+    def drift(point: LoopPoint) -> float:
         moved = system.moved(point, system.at(point).after) - system.moved(
             rest.point, rest.local.after
         )
@@ -73,11 +75,13 @@ def _drifts_away(system: System, rest: Rest, direction: np.ndarray, amount: np.n
     return any(sign * drift(point) > rounding for sign, point in ends)
 
 
-def _reaches_input(system: System, rest: Rest, direction: np.ndarray, overflows: bool) -> bool:
+def _reaches_input(
+    system: ClosedLoop, rest: LoopEquilibrium, direction: np.ndarray, overflows: bool
+) -> bool:
     """Whether any move along `direction` changes the next few inputs."""
     steps = min(len(rest.basis) - rest.basis.shape[1], 50) + 2
 
-    def commands(point: Point) -> np.ndarray:
+    def commands(point: LoopPoint) -> np.ndarray:
         found = []
         for _ in range(steps):
             local = system.at(point)

@@ -43,7 +43,7 @@ def _command() -> Iterator[None]:
 
 
 def _policy(run: Path) -> Any:
-    from ..learning.folder import POLICY
+    from ..training.folder import POLICY
 
     if not run.exists():
         raise InputError(f"{run} does not exist. Give a folder that `dcontrol train` wrote.")
@@ -70,7 +70,7 @@ def train(
 ) -> None:
     """Train a latent LQR, print its margins, and save the run."""
     with _command():
-        from ..learning.folder import FolderTaken
+        from ..training.folder import FolderTaken
 
         name, loaded = sources.short_name(task), sources.load_task(task)
         choices = (Path("runs", f"{name}-{n}" if n > 1 else name) for n in itertools.count(1))
@@ -109,7 +109,7 @@ def check(
 ) -> None:
     """Check a policy's margins. Exit 0 if they hold, 1 if they fall short, 2 for bad input."""
     with _command():
-        from ..learning.run import task_source
+        from ..training.run import task_source
 
         policy = _policy(run)
         source = task or sources.recalled(task_source(run), run)

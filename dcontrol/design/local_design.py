@@ -6,12 +6,13 @@ import jax
 import numpy as np
 import scipy.linalg
 
-from ..eager import brief_jit, is_eager
 from ..errors import InputError, SolveError
 from ..linear.diagnosis import unreachable_mode
 from ..linear.riccati import dare
 from ..model.signals import WIDE
 from ..model.task import Task
+from ..runtime.arrays import is_eager
+from ..runtime.jit import jit
 from .local_model import LocalModel, first_model, sample_episodes, with_cost
 
 _DECAYS = 6.0
@@ -195,7 +196,7 @@ def _sized_by_response(design: LocalDesign, task: Task) -> LocalModel:
     return replace(model, y_scale=model.y_scale * y, sensor=model.sensor / y**2)
 
 
-@brief_jit
+@jit(brief=True)
 def _outputs(task: Task, x: jax.Array) -> jax.Array:
     return jax.vmap(lambda x: task.plant.measure(x, task.goal.u))(x)
 

@@ -8,13 +8,14 @@ import jax.numpy as jnp
 import numpy as np
 import scipy.linalg
 
-from ..eager import Array, brief_jit
 from ..model import episodes as drawing
 from ..model.curvature import curvature, slope
 from ..model.linearize import linearize
 from ..model.signals import wrap
 from ..model.task import Task
 from ..model.trim import within_limits
+from ..runtime.arrays import Array
+from ..runtime.jit import jit
 
 
 @dataclass(frozen=True)
@@ -67,7 +68,7 @@ class LocalModel:
         )
 
 
-@brief_jit
+@jit(brief=True)
 def _cost_terms(task: Task, steps: Array) -> tuple[Array, Array, Array]:
     n = len(task.goal.x)
 

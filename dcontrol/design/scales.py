@@ -10,8 +10,8 @@ from jax import Array
 from ..linear.factors import reciprocal, root, times
 from ..model.linearize import linearize
 from ..model.signals import wrap
-from ..model.sizes import reached
 from ..model.task import Task
+from .sizes import reached
 
 
 class ScaledModel(NamedTuple):

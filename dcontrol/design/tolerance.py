@@ -11,12 +11,14 @@ import numpy as np
 import scipy.linalg
 from jaxtyping import Float
 
-from ..eager import Array, brief_jit, default_float, is_concrete
 from ..errors import Error
 from ..model import episodes as drawing
-from ..model.policy import changed
 from ..model.signals import wrap
 from ..model.task import Task
+from ..runtime.arrays import Array, is_concrete
+from ..runtime.jit import jit
+from ..runtime.precision import default_float
+from ..runtime.trees import changed
 from .local_design import LocalDesign, filter_gain, local_design, lqg_loop
 from .scales import scaled_model
 
@@ -40,7 +42,7 @@ def is_on_goal(away: Float[Array, "k n"], size: Float[Array, " n"]) -> Array:
     return (abs(away) <= 1e-6 * size[None]).all(1)
 
 
-@brief_jit
+@jit(brief=True)
 def _distances(task: Task) -> Array:
     """How far some starts are from their goals, in each state."""
     episodes = drawing.draw(task, jax.random.key(0), 256, default_float())
@@ -48,7 +50,7 @@ def _distances(task: Task) -> Array:
     return jnp.abs(wrap(away, task.plant.signals.state_angles[None]))
 
 
-@brief_jit
+@jit(brief=True)
 def _open_loop_size(task: Task) -> Array:
     starts = drawing.draw(task, jax.random.key(0), 256, default_float()).x0
     return scaled_model(task, starts).x[: len(task.goal.x)]

@@ -12,10 +12,10 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Float
 
-from ..eager import Array
 from ..linear.dense import fold, product
 from ..linear.factors import reciprocal, root, times, triangular
 from ..model.signals import wrap
+from ..runtime.arrays import Array
 
 
 class Belief(NamedTuple):

@@ -5,11 +5,11 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import lax
 
-from ..eager import Array
 from ..linear.dense import product, solve
 from ..linear.factors import reciprocal, root, times
 from ..model import sampled
 from ..model.plant import Plant
+from ..runtime.arrays import Array
 
 
 class Disturbed(NamedTuple):

@@ -9,12 +9,12 @@ import numpy as np
 from jax import lax
 from jaxtyping import Float
 
-from ..eager import Array
-from ..io.archive import stored
 from ..linear.factors import times
 from ..model import sampled
 from ..model.plant import Plant
 from ..model.signals import wrap
+from ..runtime.arrays import Array
+from ..runtime.registry import stored
 from .belief import Belief, corrected, difference, predicted, with_slope
 from .disturbed import Disturbed
 
@@ -29,7 +29,7 @@ class Estimate(NamedTuple):
     begun: Array
 
 
-@stored
+@stored("Estimator")
 class Estimator(eqx.Module):
     """Covariances are given as square roots, of the state followed by the estimated offsets."""
 
@@ -57,7 +57,7 @@ class Estimator(eqx.Module):
 
     def init(self, plant: Plant, y: Array, u: Array) -> Estimate:
         """The likeliest state for the first output, after `u` has been held."""
-        held, begun = sampled.at_rest(plant, y, u).held, jnp.array(False)
+        held, begun = sampled.steady(plant, y, u).held, jnp.array(False)
         if self.exact:
             return Estimate(jnp.where(jnp.isfinite(y), y, self.first_mean), None, held, begun)
         extra = len(self.first_mean) - len(plant.states)

@@ -7,11 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ..eager import Array
 from ..linear.dense import module, product
 from ..linear.factors import times, triangular
 from ..model.plant import Plant
 from ..model.signals import Signals, wrap
+from ..runtime.arrays import Array
 from .belief import Belief, Innovations, corrected, difference, predicted, with_slope
 
 

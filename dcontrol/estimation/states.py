@@ -8,12 +8,14 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float
 
-from .. import checks
-from ..eager import Array, cast, default_float, is_concrete, jit, precise
 from ..errors import InputError
 from ..linear import matrices
 from ..model.log import Log, check_same_signals, held_inputs
 from ..model.plant import Plant
+from ..runtime import checks
+from ..runtime.arrays import Array, cast, is_concrete
+from ..runtime.jit import jit
+from ..runtime.precision import default_float, precise
 from .belief import Belief
 from .sequence import Record, plant_inputs, run_filter, run_smoother
 

@@ -4,7 +4,6 @@ import hashlib
 import os
 import re
 from pathlib import Path
-from typing import Any
 
 import jax
 import jinja2
@@ -14,10 +13,8 @@ from ..compiler.c_operations import literal
 from ..errors import InputError
 from ..io.atomic import write_together
 from ..model.plant import Plant
-from ..model.policy import Iterative
-from ..policies.derivative import unwrapped
-from ..policies.direct import DirectControl
-from .interface import interface
+from ..model.user_policy import PolicyLike, adopted
+from .interface import exported
 from .program import program
 from .self_test import RUNS, STEPS, recorded
 
@@ -53,7 +50,7 @@ def _is_ours(path: Path) -> bool:
 
 
 def export_c(
-    policy: Any,
+    policy: PolicyLike,
     folder: str | os.PathLike,
     *,
     name: str = "controller",
@@ -68,13 +65,11 @@ def export_c(
     """
     if not re.fullmatch(r"[A-Za-z][A-Za-z0-9_]*", name):
         raise InputError(f"`name` must be a C identifier that starts with a letter, not {name!r}.")
-    if isinstance(unwrapped(policy), Iterative | DirectControl):
-        raise InputError(
-            f"{type(unwrapped(policy)).__name__} runs a solver or a nonlinear filter at each "
-            "sample, and cannot be exported to C. Train a LatentLQR on its task, and export that."
-        )
+    policy = adopted(policy)
+    if obstacle := policy.export_obstacle():
+        raise InputError(obstacle)
     with jax.enable_x64(False):
-        face = interface(policy, plant)
+        face = exported(policy, plant)
     code = program(face)
     bodies = [body for i, body in enumerate(code.steps) if code.steps.index(body) == i]
     values = {"name": name, "NAME": name.upper(), "face": face, "program": code, "bodies": bodies}

@@ -1,6 +1,6 @@
 """What a policy takes and gives, as far as the policy or a plant can say."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -9,24 +9,18 @@ from ..compiler.lower import reaches
 from ..errors import InputError
 from ..model import signals
 from ..model.faults import FaultTolerant
-from ..model.function import trace
 from ..model.plant import Plant
-from ..model.policy import goal_of, prepared, sample_time
-from ..model.user_policy import (
-    adopted,
-    as_policy,
-    fewest_outputs,
-    first_input,
-    is_stateful,
-    snapshot_of,
-)
-from ..policies.derivative import unwrapped
+from ..model.policy import Policy
+from ..model.policy_snapshot import as_policy, snapshot_of
+from ..model.user_policy import PolicyLike, as_given, fewest_outputs, first_input
+from ..runtime.arrays import Array
+from ..runtime.user_code.function import trace
 
 
-class Interface(NamedTuple):
+class Exported(NamedTuple):
     """`y` and `u` are the goal's, or zero. `y_scale` is how far the output typically moves."""
 
-    policy: Any
+    policy: Policy
     dt: float | None
     outputs: tuple[str, ...]
     inputs: tuple[str, ...]
@@ -37,10 +31,10 @@ class Interface(NamedTuple):
     y_scale: np.ndarray
 
 
-def _sizes(policy: Any) -> tuple[int, int]:
+def _sizes(policy: PolicyLike) -> tuple[int, int]:
     """The fewest outputs that the policy works on, if one more would not change it; its inputs."""
 
-    def act(*parts: Any) -> Any:
+    def act(*parts: Array) -> Array:
         xp = np if isinstance(parts[0], np.ndarray) else jnp
         return first_input(policy, xp.concatenate(parts))
 
@@ -58,32 +52,21 @@ def _sizes(policy: Any) -> tuple[int, int]:
     return size, count
 
 
-def interface(policy: Any, plant: Plant | None) -> Interface:
-    if not (callable(policy) or is_stateful(policy)):
-        raise InputError(f"`policy` must be a policy or a function, not a {type(policy).__name__}.")
-    lens = getattr(unwrapped(policy), "lens", None)
-    frame = getattr(unwrapped(policy), "frame", None) if lens is None else lens.camera
+def exported(policy: Policy, plant: Plant | None) -> Exported:
+    own = policy.interface()
+    dt, outputs, inputs, goal = own.dt, own.outputs, own.inputs, own.goal
     if plant is not None:
-        policy, dt, outputs, inputs = (
-            as_policy(policy, plant),
-            plant.dt,
-            plant.outputs,
-            plant.inputs,
-        )
-    else:
-        if frame is not None:
-            outputs, inputs = frame.outputs, frame.inputs
-        else:
-            p, m = _sizes(policy)
-            outputs, inputs = signals.names(p, "outputs", "y"), signals.names(m, "inputs", "u")
-        policy = snapshot_of(adopted(prepared(policy)), len(outputs), len(inputs))
-        dt = sample_time(policy)
-    low, high = signals.limits(getattr(policy, "limits", None), len(inputs), "limits")
+        dt, outputs, inputs = plant.dt, plant.outputs, plant.inputs
+    elif not (isinstance(outputs, tuple) and isinstance(inputs, tuple)):
+        p, m = _sizes(as_given(policy))
+        outputs, inputs = signals.names(p, "outputs", "y"), signals.names(m, "inputs", "u")
+    low, high = signals.limits(own.limits, len(inputs), "limits")
     if plant is not None:
         low, high = np.maximum(low, plant.input_limits[0]), np.minimum(high, plant.input_limits[1])
-    goal = goal_of(policy)
     y, u = (np.zeros(len(outputs)), np.zeros(len(inputs))) if goal is None else (goal.y, goal.u)
+    sizes = len(outputs), len(inputs)
+    runnable = snapshot_of(policy.prepared(), *sizes) if plant is None else as_policy(policy, plant)
     if isinstance(policy, FaultTolerant):
         u = np.asarray(policy.last_input(policy.init(y.astype(np.float32))), float)
-    scale = np.ones(len(outputs)) if frame is None else frame.y_scale
-    return Interface(policy, dt, outputs, inputs, low, high, y, np.clip(u, low, high), scale)
+    scale = np.ones(len(outputs)) if own.output_scale is None else own.output_scale
+    return Exported(runnable, dt, outputs, inputs, low, high, y, np.clip(u, low, high), scale)

@@ -1,6 +1,5 @@
 """A policy's `init` and `step` as the bodies of C functions."""
 
-import inspect
 import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -17,12 +16,13 @@ from ..compiler.compensation import compensated
 from ..compiler.constants import refined
 from ..compiler.expand import Expansion
 from ..compiler.graph import Node, in_order
-from ..eager import cast
 from ..errors import InputError
 from ..model.faults import control_law
+from ..model.policy_snapshot import source_of
 from ..model.signals import clip
-from ..model.user_policy import as_given
-from .interface import Interface
+from ..model.user_policy import keywords_of
+from ..runtime.arrays import cast
+from .interface import Exported
 
 
 class Field(NamedTuple):
@@ -33,7 +33,7 @@ class Field(NamedTuple):
     size: int
 
 
-class Program(NamedTuple):
+class CFunctions(NamedTuple):
     """`steps` has a body for each of: no extras; `applied`; `reference`; both."""
 
     fields: list[Field]
@@ -47,7 +47,7 @@ class Memory(NamedTuple):
     sent: Array
 
 
-def first_memory(face: Interface, y: Array) -> Memory:
+def first_memory(face: Exported, y: Array) -> Memory:
     """The memory before the first step, in the precision of `y`."""
 
     def strong(leaf: Array) -> Array:
@@ -59,10 +59,9 @@ def first_memory(face: Interface, y: Array) -> Memory:
 
 
 def limited_step(
-    face: Interface, memory: Memory, y: Array, reference: Array | None, applied: Array | None
+    face: Exported, memory: Memory, y: Array, reference: Array | None, applied: Array | None
 ) -> tuple[Memory, Array]:
-    own = getattr(as_given(face.policy), "step", None)
-    if own is None or "reference" not in inspect.signature(own).parameters:
+    if "reference" not in keywords_of(source_of(face.policy)):
         reference = None
     if applied is not None:
         # This gives an input that was applied as sent its low word back. Anti-windup would
@@ -74,7 +73,7 @@ def limited_step(
     return Memory(after, u), u
 
 
-def finest_precision(face: Interface) -> type:
+def finest_precision(face: Exported) -> type:
     """float64, unless the policy insists on a state in float32."""
     y = jax.ShapeDtypeStruct((len(face.outputs),), np.float64)
     try:
@@ -97,7 +96,7 @@ def _parts(argument: Node) -> Sequence[Node]:
     return argument.args or [argument]
 
 
-def _lowered(face: Interface, dtype: type) -> _Lowered:
+def _lowered(face: Exported, dtype: type) -> _Lowered:
     lowering = Expansion()
     y, u = (jax.ShapeDtypeStruct((len(names),), dtype) for names in (face.outputs, face.inputs))
     starting, memory = jax.make_jaxpr(lambda y: first_memory(face, y), return_shape=True)(y)
@@ -129,7 +128,7 @@ def _live(held: Sequence[Node], steps: Sequence[Sequence[Node]]) -> list[int]:
         live = found
 
 
-def program(face: Interface) -> Program:
+def program(face: Exported) -> CFunctions:
     finest = finest_precision(face)
     with jax.enable_x64(finest is np.float64):
         twins = _lowered(face, finest).results
@@ -164,4 +163,4 @@ def program(face: Interface) -> Program:
         Field(f"s{i}", PAIR if i in in_pairs else c_type(held[i].dtype), held[i].size) for i in live
     ]
     code = "\n".join(itertools.chain(init, *steps))
-    return Program(fields, [*library(code), *writer.constants(code)], init, steps)
+    return CFunctions(fields, [*library(code), *writer.constants(code)], init, steps)

@@ -5,14 +5,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from ..compiler.c_operations import table
-from .interface import Interface
+from .interface import Exported
 from .program import finest_precision, first_memory, limited_step
 
 RUNS, STEPS = 16, 4
 
 
 def _inputs(
-    face: Interface, ys: np.ndarray, references: np.ndarray, applieds: np.ndarray
+    face: Exported, ys: np.ndarray, references: np.ndarray, applieds: np.ndarray
 ) -> np.ndarray:
     """What the policy does, in the precision of `ys`. On a fault it holds, as the C does."""
     step, us = jax.jit(lambda *args: limited_step(face, *args)), np.zeros(applieds.shape)
@@ -30,7 +30,7 @@ def _inputs(
     return us
 
 
-def recorded(face: Interface) -> list[str]:
+def recorded(face: Exported) -> list[str]:
     """Short runs at distances from the goal up to its usual range, with each set of arguments."""
     rng = np.random.default_rng(0)
     size = np.geomspace(1e-3, 1, RUNS)[:, None, None]

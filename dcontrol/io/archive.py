@@ -4,12 +4,11 @@ The manifest is JSON that names each object's type and fields. Only types that h
 themselves are ever built, so loading runs no code from the file.
 """
 
-import dataclasses
 import hashlib
 import json
 import os
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import numpy as np
@@ -17,37 +16,22 @@ import safetensors
 import safetensors.numpy
 
 from ..errors import ArchiveError
-from ..model.build import Selection
-from ..model.function import UserFunction
-from ..model.integrator import Integrator
-from ..model.plant import Plant
-from ..model.policy import Goal, assembled
-from ..model.schemes import Explicit, Rosenbrock
-from ..model.signals import Constants, Signals
-from ..model.user_policy import FunctionPolicy, adopted, as_given, is_stateful
+from ..model.policy import Component, Policy, has_user_code
+from ..model.signals import Constants
+from ..model.user_policy import PolicyLike, adopted, as_given, is_stateful
+from ..runtime.registry import STORED
+from ..runtime.trees import assembled, changed, parts_of
+from ..runtime.user_code.function import UserFunction
 from .atomic import write_atomically
-from .user_code import own_arrays, own_numbers, restored, supplied, witness_of
-from .witness import Witness
+from .user_code import check_policy, own_leaves, own_object, record_of, restored, supplied
 
 FORMAT = 2
 """The newest. A file with none of the user's own code in it is written in format 1."""
 
-T = TypeVar("T", bound=type)
-_TYPES: dict[str, type] = {}
+Node = Any
+"""A part of the manifest, as JSON holds it."""
 
-
-def stored(cls: T) -> T:
-    """Let a dataclass or module be saved. Its name and its fields' names are then in the format."""
-    _TYPES[cls.__name__] = cls
-    return cls
-
-
-for _cls in (Goal, Plant, Signals, Selection, Integrator, Explicit, Rosenbrock, Witness):
-    stored(_cls)
-
-
-def _is_stored(value: Any) -> bool:
-    return _TYPES.get(type(value).__name__) is type(value)
+Arrays = dict[str, np.ndarray]
 
 
 class _Writer:
@@ -57,7 +41,7 @@ class _Writer:
         self.arrays: dict[str, np.ndarray] = {}
         self.format, self._outputs = 1, outputs
 
-    def describe(self, value: Any, place: str) -> Any:
+    def describe(self, value: object, place: str) -> Node:
         if eqx.is_array(value):
             self.arrays[place] = np.array(value, order="C")
             return {"array": place}
@@ -71,32 +55,39 @@ class _Writer:
             return {
                 "dict": {k: self.describe(item, f"{place}[{k!r}]") for k, item in value.items()}
             }
-        if isinstance(value, UserFunction) and _is_stored(value.function):
+        if isinstance(value, UserFunction) and type(value.function) in STORED:
             return {"function": self.describe(value.function, place), "shape": list(value.shape)}
-        if _is_stored(value):
-            names = [field.name for field in dataclasses.fields(_TYPES[type(value).__name__])]
-            fields = {
-                name: self.describe(getattr(value, name), f"{place}.{name}") for name in names
-            }
-            return {"type": type(value).__name__, "fields": fields}
-        if isinstance(value, FunctionPolicy):
-            return {"type": "FunctionPolicy", "fields": {"law": self._own(value, f"{place}.law")}}
-        if isinstance(value, UserFunction) or is_stateful(value):
+        if type(value) in STORED:
+            return self._stored(value, place)
+        if isinstance(value, UserFunction | Component):
             return self._own(value, place)
         raise ArchiveError(f"A {type(value).__name__}, at {place}, cannot be saved.")
 
-    def _own(self, value: Any, place: str) -> dict[str, Any]:
-        is_function = isinstance(value, UserFunction)
-        own = value.function if is_function else as_given(adopted(value))
-        self.format = FORMAT
+    def _stored(self, value: object, place: str) -> Node:
+        kind = STORED[type(value)]
+        fields = {
+            name: self.describe(getattr(value, field), f"{place}.{name}")
+            for field, name in kind.fields.items()
+        }
+        node = {"type": kind.name, "fields": fields}
+        parts = parts_of(value, Component) if isinstance(value, Policy) else []
+        if any(has_user_code(part) and not isinstance(part, Policy) for part in parts):
+            # A user's encoder does nothing alone, so the policy round it is recorded.
+            node["record"] = self.describe(record_of(value, self._outputs), f"{place}:record")
+        return node
+
+    def _own(self, value: UserFunction | Component, place: str) -> Node:
+        self.format, own = FORMAT, own_object(value)
+        record = (
+            record_of(value, self._outputs) if isinstance(value, UserFunction | Policy) else None
+        )
+        filled_in = value.filled_in if isinstance(value, Component) else ()
         return {
             "user": getattr(own, "__name__", type(own).__name__),
-            "arrays": {k: self.describe(a, place + k) for k, a in own_arrays(own).items()},
-            "shape": list(value.shape) if is_function else None,
-            "numbers": own_numbers(own),
-            "witness": self.describe(
-                witness_of(value if is_function else own, self._outputs), f"{place}:witness"
-            ),
+            "leaves": self.describe(own_leaves(own), place),
+            "filled_in": self.describe({name: getattr(value, name) for name in filled_in}, place),
+            "shape": list(value.shape) if isinstance(value, UserFunction) else None,
+            "record": self.describe(record, f"{place}:record"),
         }
 
 
@@ -108,19 +99,21 @@ def _digest(manifest: str, arrays: dict[str, np.ndarray]) -> str:
     return digest.hexdigest()
 
 
-def save(policy: Any, path: str | os.PathLike, *, outputs: int | None = None) -> None:
+def save(
+    policy: PolicyLike | eqx.Module, path: str | os.PathLike, *, outputs: int | None = None
+) -> None:
     """Write a policy or a fitted model to one file.
 
     Of a user's own function or module, the arrays and plain numbers among its fields are kept, and
     enough of its behaviour for `load` to refuse another. `outputs` is the number of outputs, for
     such a policy that does not show it.
     """
-    if not (callable(policy) or is_stateful(policy) or _is_stored(policy)):
+    if not (callable(policy) or is_stateful(policy) or type(policy) in STORED):
         raise ArchiveError(
             f"`policy` is a {type(policy).__name__}. The order is save(policy, path)."
         )
     writer = _Writer(outputs)
-    whole = adopted(policy) if callable(policy) else policy
+    whole = policy if type(policy) in STORED else adopted(policy)
     manifest, arrays = json.dumps(writer.describe(whole, "policy")), writer.arrays
     header = {"manifest": manifest, "sha256": _digest(manifest, arrays)}
     header["dcontrol"] = str(writer.format)
@@ -130,54 +123,64 @@ def save(policy: Any, path: str | os.PathLike, *, outputs: int | None = None) ->
         raise ArchiveError(f"Cannot write {path}: {error.strerror}.") from error
 
 
-def _build(node: Any, arrays: dict[str, np.ndarray], function: Any, field: str = "") -> Any:
-    if isinstance(node, list):
-        return tuple(_build(item, arrays, function) for item in node)
-    if not isinstance(node, dict):
-        return node
-    if "array" in node:
-        return arrays[node["array"]]
-    if "list" in node:
-        return list(_build(node["list"], arrays, function))
-    if "dict" in node:
-        return {key: _build(item, arrays, function) for key, item in node["dict"].items()}
-    if "function" in node:
-        own = _build(node["function"], arrays, None)
-        return UserFunction.untraced(own, tuple(node["shape"]))
-    if "user" in node:
-        return _passed_back(node, arrays, function, field)
-    if node["type"] == "FunctionPolicy":
-        return _passed_back(node["fields"]["law"] | {"shape": None}, arrays, function, "law")
-    cls = _TYPES[node["type"]]
-    fields = {name: _build(item, arrays, function, name) for name, item in node["fields"].items()}
-    if set(fields) != {field.name for field in dataclasses.fields(cls)}:
-        raise ValueError(f"{cls.__name__} has other fields")
-    return cls(**fields) if issubclass(cls, Constants) else assembled(cls, fields)
+class _Reader(NamedTuple):
+    """Builds objects from the manifest. `function` is what the user has passed back."""
+
+    arrays: Arrays
+    function: object
+
+    def build(self, node: Node, field: str = "") -> Any:
+        if isinstance(node, list):
+            return tuple(map(self.build, node))
+        if not isinstance(node, dict):
+            return node
+        if "array" in node:
+            return self.arrays[node["array"]]
+        if "list" in node:
+            return list(self.build(node["list"]))
+        if "dict" in node:
+            return {key: self.build(item) for key, item in node["dict"].items()}
+        if "function" in node:
+            return UserFunction.untraced(self.build(node["function"]), tuple(node["shape"]))
+        if "user" in node:
+            return self._passed_back(node, field)
+        if node["type"] == "FunctionPolicy":  # Format 1's name for a plain function.
+            return self._passed_back(node["fields"]["law"] | {"shape": None}, "law")
+        kind = {kind.name: kind for kind in STORED.values()}[node["type"]]
+        if node["fields"].keys() != set(kind.fields.values()):
+            raise ValueError(f"{kind.name} has other fields")
+        fields = {own: self.build(node["fields"][name], own) for own, name in kind.fields.items()}
+        value = (
+            kind.cls(**fields) if issubclass(kind.cls, Constants) else assembled(kind.cls, fields)
+        )
+        if "record" in node:
+            check_policy(value, self.build(node["record"]), "encoder")
+        return value
+
+    def _passed_back(self, node: Node, field: str) -> UserFunction | Component:
+        if (template := supplied(self.function, field)) is None:
+            raise ArchiveError(
+                f"This file holds your own {node['user']!r} as its `{field}`, but not its code. "
+                "Pass it back: dc.load(path, function=...), with that function, its plant or task, "
+                f"{{{field!r}: function}}, or a list of those."
+            )
+        # Format 1 has only arrays, and no record.
+        saved = self.build(node["leaves"] if "leaves" in node else {"dict": node["arrays"]})
+        shape = None if node["shape"] is None else tuple(node["shape"])
+        found = restored(template, saved, self.build(node.get("record")), shape, field)
+        filled_in = self.build(node.get("filled_in"))
+        return changed(found, **filled_in) if filled_in else found
 
 
-def _count_own(node: Any) -> int:
+def _count_own(node: Node) -> int:
     if not isinstance(node, dict | list):
         return 0
-    if isinstance(node, dict) and node.keys() >= {"user", "arrays", "shape"}:
+    if isinstance(node, dict) and node.keys() >= {"user", "shape"}:
         return 1
     return sum(map(_count_own, node.values() if isinstance(node, dict) else node))
 
 
-def _passed_back(node: Any, arrays: dict[str, np.ndarray], given: Any, field: str) -> Any:
-    if (function := supplied(given, field)) is None:
-        raise ArchiveError(
-            f"This file holds your own {node['user']!r} as its `{field}`, but not its code. "
-            "Pass it back: dc.load(path, function=...), with that function, its plant or task, "
-            f"{{{field!r}: function}}, or a list of those."
-        )
-    saved = {name: arrays[item["array"]] for name, item in node["arrays"].items()}
-    # Format 1 has neither numbers nor a witness.
-    witness = _build(node.get("witness"), arrays, None)
-    shape = None if node["shape"] is None else tuple(node["shape"])
-    return restored(function, saved | node.get("numbers", {}), witness, shape, field)
-
-
-def load(path: str | os.PathLike, function: Any = None) -> Any:
+def load(path: str | os.PathLike, function: object = None) -> Any:
     """Read a policy or a fitted model.
 
     `function` is the user's own function or module, if the file holds one. For several, it is the
@@ -199,7 +202,8 @@ def load(path: str | os.PathLike, function: Any = None) -> Any:
         manifest = json.loads(header["manifest"])
         if callable(function) and _count_own(manifest) > 1:
             raise ArchiveError(f"{path} holds several of your functions. Pass their task or plant.")
-        return as_given(_build(manifest, arrays, function))
+        found = _Reader(arrays, function).build(manifest)
+        return as_given(found) if isinstance(found, Policy) else found
     except OSError as error:
         raise ArchiveError(
             f"Cannot read {path}: {error}. Give the path of a saved policy."

@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from .. import checks
 from ..errors import InputError
 from ..model.log import Log
+from ..runtime import checks
 from .tables import clock, grid
 from .tables.arrays import Arrays
 from .tables.table import Table

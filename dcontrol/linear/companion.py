@@ -5,8 +5,8 @@ from fractions import Fraction
 
 import numpy as np
 
-from ..eager import Array, is_concrete
 from ..errors import InputError
+from ..runtime.arrays import Array, is_concrete
 from .connections import Realization
 from .dense import module
 from .frequency import EPS

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..eager import Array
+from ..runtime.arrays import Array
 from . import matrices
 from .dense import module
 

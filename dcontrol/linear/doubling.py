@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..eager import Array
+from ..runtime.arrays import Array
 from .dense import identity, iterate, module, norm, product, solve, symmetric
 
 

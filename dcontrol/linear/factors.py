@@ -6,7 +6,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import lax
 
-from ..eager import Array
+from ..runtime.arrays import Array
 from .dense import SMALL, fold, product
 
 

@@ -2,8 +2,8 @@
 
 from typing import Any, NamedTuple
 
-from .. import checks
 from ..errors import InputError
+from ..runtime import checks
 from .connections import Realization
 from .transfer_matrix import realize
 

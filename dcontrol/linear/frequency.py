@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import scipy.linalg
 
-from ..eager import Array
+from ..runtime.arrays import Array
 from .dense import lapack, module
 
 EPS = float(np.finfo(float).eps)

@@ -6,8 +6,9 @@ import equinox as eqx
 import numpy as np
 from jaxtyping import Bool, Float
 
-from ..eager import Array, precise
 from ..errors import SolveError
+from ..runtime.arrays import Array
+from ..runtime.precision import precise
 from . import matrices
 from .dense import product, solve, symmetric
 from .diagnosis import unreachable_mode

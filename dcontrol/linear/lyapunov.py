@@ -9,8 +9,9 @@ import numpy as np
 from jax import lax
 from jaxtyping import ArrayLike, Float
 
-from ..eager import Array, is_eager, precise
 from ..errors import SolveError
+from ..runtime.arrays import Array, is_eager
+from ..runtime.precision import precise
 from . import matrices
 from .dense import as_one_kernel, iterate, largest, module, product, repeat
 from .doubling import stable_lyapunov

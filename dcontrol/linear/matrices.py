@@ -5,9 +5,9 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from .. import checks
-from ..eager import is_eager
 from ..errors import InputError
+from ..runtime import checks
+from ..runtime.arrays import is_eager
 from .dense import diagonal, fold, largest, module
 
 

@@ -8,7 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ..eager import Array, is_eager, precise
+from ..runtime.arrays import Array, is_eager
+from ..runtime.precision import precise
 from .dense import product
 from .frequency import Response, peak
 from .lyapunov import stable_solution

@@ -18,7 +18,7 @@ from .frequency import Matrices, eigenvalues
 from .lyapunov import stable_solution
 
 
-class Problem(NamedTuple):
+class LQGProblem(NamedTuple):
     """A plant with no feedthrough, the weight H on (x, u), and the noise covariances."""
 
     A: Any
@@ -36,7 +36,7 @@ def _packed(controller: Matrices) -> Any:
     return xp.vstack([xp.hstack([D, C]), xp.hstack([B, A])])
 
 
-def _unpacked(problem: Problem, F: np.ndarray) -> Matrices:
+def _unpacked(problem: LQGProblem, F: np.ndarray) -> Matrices:
     m, p = problem.B.shape[1], len(problem.C)
     return Matrices(F[m:, p:], F[m:, :p], F[:m, p:], F[:m, :p])
 
@@ -44,7 +44,7 @@ def _unpacked(problem: Problem, F: np.ndarray) -> Matrices:
 class _Loop:
     """The controller as one static gain F from (y, its state) to (u, its next state)."""
 
-    def __init__(self, problem: Problem, order: int) -> None:
+    def __init__(self, problem: LQGProblem, order: int) -> None:
         A, B, C, H, W, V, self.discrete = problem
         xp, (n, m), p = module(*problem[:6]), B.shape, len(C)
         extra = (0, order)
@@ -85,7 +85,7 @@ class _Loop:
         return np.vdot(X, weight) + direct, 2 * (of_state @ X @ self.C.T + of_noise @ F @ self.V)
 
 
-def stationary_cost(problem: Problem, controller: Matrices) -> Any:
+def stationary_cost(problem: LQGProblem, controller: Matrices) -> Any:
     """The mean stage cost under a controller; NaN if the loop is unstable. Differentiable."""
     A, noise, weight, direct = _Loop(problem, len(controller.A)).closed(_packed(controller))
     A, noise = (module(A, noise).asarray(M, weight.dtype) for M in (A, noise))
@@ -107,14 +107,14 @@ def balanced_truncation(controller: Matrices, reach: Any, sight: Any, order: int
 
 
 def _by_closed_loop(
-    problem: Problem, controller: Matrices, order: int, damping: float = 0.0
+    problem: LQGProblem, controller: Matrices, order: int, damping: float = 0.0
 ) -> Matrices:
     k = len(controller.A)
     _, X, P = _Loop(problem, k).gramians(_packed(controller), damping)
     return balanced_truncation(controller, X[-k:, -k:], P[-k:, -k:], order)
 
 
-def _starts(problem: Problem, full: Matrices, riccati: Any, order: int) -> Iterator[Matrices]:
+def _starts(problem: LQGProblem, full: Matrices, riccati: Any, order: int) -> Iterator[Matrices]:
     yield _by_closed_loop(problem, full, order)
     yield balanced_truncation(full, *riccati, order=order)
     A, B, C, _ = full
@@ -131,7 +131,7 @@ def _starts(problem: Problem, full: Matrices, riccati: Any, order: int) -> Itera
 
 
 def _descent(
-    problem: Problem, start: Matrices, damping: float, steps: int
+    problem: LQGProblem, start: Matrices, damping: float, steps: int
 ) -> tuple[Matrices, float]:
     """BFGS in balanced coordinates. Also returns the relative size of the gradient that is left."""
     order = len(start.A)
@@ -166,7 +166,7 @@ def _descent(
     )
 
 
-def _optimum(problem: Problem, controller: Matrices, steps: int) -> Matrices | None:
+def _optimum(problem: LQGProblem, controller: Matrices, steps: int) -> Matrices | None:
     """A local optimum. An unstable start is first made stable, by easing off an added damping."""
     loop, damping = _Loop(problem, len(controller.A)), np.inf
     for _ in range(40):
@@ -185,7 +185,7 @@ def _optimum(problem: Problem, controller: Matrices, steps: int) -> Matrices | N
     return controller
 
 
-def reduced_controller(problem: Problem, full: Matrices, riccati: Any, order: int) -> Matrices:
+def reduced_controller(problem: LQGProblem, full: Matrices, riccati: Any, order: int) -> Matrices:
     """`riccati` is the filter's and the regulator's Riccati solution."""
     with np.errstate(all="ignore"):
         found = [_optimum(problem, start, 400) for start in _starts(problem, full, riccati, order)]

@@ -9,8 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Bool, Float
 
-from ..eager import Array, is_eager, precise
 from ..errors import SolveError
+from ..runtime.arrays import Array, is_eager
+from ..runtime.precision import precise
 from . import matrices
 from .dense import as_one_kernel, largest, module, product, symmetric
 from .diagnosis import why_no_solution

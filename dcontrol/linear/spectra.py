@@ -7,7 +7,8 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Float
 
-from ..eager import Array, precise
+from ..runtime.arrays import Array
+from ..runtime.precision import precise
 from . import matrices
 from .dense import product
 

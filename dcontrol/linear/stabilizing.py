@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..eager import Array
+from ..runtime.arrays import Array
 from . import doubling, wide
 from .dense import (
     diagonal,

@@ -8,9 +8,10 @@ import numpy as np
 from jaxtyping import Complex, Float
 from numpy.typing import ArrayLike
 
-from .. import checks
-from ..eager import Array, full_precision, is_concrete, precise
 from ..errors import InputError
+from ..runtime import checks
+from ..runtime.arrays import Array, is_concrete
+from ..runtime.precision import full_precision, precise
 from . import connections, foreign, matrices, norms
 from .companion import companion
 from .connections import Realization

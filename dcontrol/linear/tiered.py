@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from ..eager import is_eager
+from ..runtime.arrays import is_eager
 
 _CALLS = 2000
 """About how many calls in NumPy take as long as compiling does."""

@@ -8,12 +8,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .. import checks
 from ..compiler.lower import reaches
-from ..eager import Array, is_eager, precise
 from ..errors import InputError
+from ..runtime import checks
+from ..runtime.arrays import Array, is_eager
+from ..runtime.precision import precise
+from ..runtime.registry import stored
+from ..runtime.user_code.function import UserFunction, trace
 from . import signals as sig
-from .function import UserFunction, trace
 from .integrator import Integrator
 from .plant import Plant, as_parameters
 from .schemes import from_diffrax
@@ -135,6 +137,7 @@ def _build(
     return Plant(dynamics, output, params, signals, integrator)
 
 
+@stored("Selection")
 @dataclasses.dataclass(frozen=True)
 class Selection:
     """The output that is some of the states."""

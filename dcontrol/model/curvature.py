@@ -9,7 +9,7 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 
-from ..eager import Array
+from ..runtime.arrays import Array
 
 
 def slope(cost: Callable[[Array], Array], point: Array, steps: Array) -> Array:

@@ -7,15 +7,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..eager import brief_jit
 from ..errors import InputError
+from ..runtime.jit import jit
 from .task import Episode, Task
 from .trim import Equilibrium, equilibrium
 
 MOST_CORNERS = 64
 
 
-@brief_jit
+@jit(brief=True)
 def draw(task: Task, key: Any, count: int, dtype: Any) -> Episode:
     """`count` random episodes."""
     return jax.vmap(lambda key: task.draw(key, dtype))(jax.random.split(key, count))
@@ -26,7 +26,7 @@ def goal_moves(task: Task) -> bool:
     return bool(np.any(high > low))
 
 
-@brief_jit
+@jit(brief=True)
 def goals(task: Task, episodes: Episode) -> Equilibrium:
     """The goal of each episode, which its parameters and its reference move."""
     dtype, count = episodes.x0.dtype, len(episodes.x0)

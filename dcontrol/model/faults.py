@@ -3,65 +3,64 @@
 import abc
 from collections.abc import Callable
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jax import Array
-from jaxtyping import ArrayLike, PyTree
 
-from ..eager import full_precision, jit
-from .policy import Policy, prepared
-from .user_policy import has_user_code
+from ..runtime.arrays import Array, ArrayLike
+from ..runtime.jit import jit
+from ..runtime.precision import full_precision
+from ..runtime.trees import all_finite, chosen
+from .policy import Policy, State, has_user_code
+from .user_policy import keywords_for
 
-Step = Callable[[PyTree, Array, Array | None, Array | None], tuple[PyTree, Array]]
+Step = Callable[[State, Array, Array | None, Array | None], tuple[State, Array]]
 
 
-class FaultTolerant(Policy):
+class FaultTolerant(Policy[State]):
     """If an argument or the result is not finite, `step` holds its input and its state."""
 
     @abc.abstractmethod
     def control_law(
-        self, state: PyTree, y: Array, reference: Array | None, applied: Array | None
-    ) -> tuple[PyTree, Array]:
+        self, state: State, y: Array, reference: Array | None, applied: Array | None
+    ) -> tuple[State, Array]:
         """`step` without that guard."""
 
     @abc.abstractmethod
-    def last_input(self, state: PyTree) -> Array:
+    def last_input(self, state: State) -> Array:
         """The input of the last good step; before the first, the one that holds the goal."""
 
     def step(
         self,
-        state: PyTree,
+        state: State,
         y: ArrayLike,
         reference: ArrayLike | None = None,
         applied: ArrayLike | None = None,
-    ) -> tuple[PyTree, Array]:
-        signals: list[PyTree] = [
-            a if a is None or eqx.is_array(a) else jnp.asarray(a) for a in (y, reference, applied)
-        ]
+    ) -> tuple[State, Array]:
+        signals = _as_array(y), *(a if a is None else _as_array(a) for a in (reference, applied))
         if has_user_code(self):  # It may have changed since the last call.
             with full_precision():
                 return _guarded(self, state, *signals)
-        return _compiled(prepared(self), state, *signals)
+        return _compiled(self.prepared(), state, *signals)
 
 
-def control_law(policy: Policy) -> Step:
+def _as_array(value: ArrayLike) -> Array:
+    return value if isinstance(value, Array) else jnp.asarray(value)
+
+
+def control_law(policy: Policy[State]) -> Step[State]:
     """The policy's step as simulation and analysis take it: there a NaN must show."""
-    return policy.control_law if isinstance(policy, FaultTolerant) else policy.step
-
-
-def all_finite(tree: PyTree) -> Array:
-    numbers = (a for a in jax.tree.leaves(tree) if isinstance(a, float) or eqx.is_inexact_array(a))
-    return jnp.all(jnp.array([jnp.isfinite(a).all() for a in numbers], bool))
-
-
-def chosen(condition: Array, first: PyTree, second: PyTree) -> PyTree:
-    return jax.tree.map(lambda a, b: jnp.where(condition, a, b), first, second)
+    if isinstance(policy, FaultTolerant) and type(policy).step is FaultTolerant.step:
+        return policy.control_law
+    return lambda state, y, *given: policy.step(state, y, **keywords_for(policy, *given))
 
 
 def _guarded(
-    policy: FaultTolerant, state: PyTree, y: Array, reference: Array | None, applied: Array | None
-) -> tuple[PyTree, Array]:
+    policy: FaultTolerant[State],
+    state: State,
+    y: Array,
+    reference: Array | None = None,
+    applied: Array | None = None,
+) -> tuple[State, Array]:
     # Only a faulty first measurement leaves a state that is not finite.
     state = chosen(all_finite(state), state, policy.init(y))
     after, u = policy.control_law(state, y, reference, applied)

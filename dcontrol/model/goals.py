@@ -8,18 +8,19 @@ import jax.numpy as jnp
 import numpy as np
 import scipy.linalg
 
-from .. import checks
-from ..eager import Array, brief_jit, is_eager
 from ..errors import InputError
+from ..runtime import checks
+from ..runtime.arrays import Array, is_eager
+from ..runtime.jit import jit
+from ..runtime.user_code.function import UserFunction
 from . import trim
 from .curvature import curvature
-from .function import UserFunction
 from .nearest import nearest_equilibrium
 from .plant import Plant
 from .signals import wrap
 
 
-class Problem(NamedTuple):
+class PartialTask(NamedTuple):
     """The parts of a task that exist before its goal does."""
 
     plant: Plant
@@ -33,7 +34,7 @@ def stage_cost(cost: Any, output_cost: Any, x: Array, u: Array, y: Array, wanted
 
 
 def find(
-    problem: Problem, goal: Any, references: dict[str, tuple[Any, Any]]
+    problem: PartialTask, goal: Any, references: dict[str, tuple[Any, Any]]
 ) -> tuple[trim.Equilibrium, np.ndarray | None]:
     """The nominal goal, and the rows of (x, u, y) that the user named for it, if any.
 
@@ -80,7 +81,7 @@ def _amid_data(plant: Plant) -> trim.Equilibrium | None:
     return next((found for found in tries if not trim.why_not_held(plant, found)), None)
 
 
-def _at_state(problem: Problem, state: Any) -> trim.Equilibrium:
+def _at_state(problem: PartialTask, state: Any) -> trim.Equilibrium:
     """The equilibrium at `state`, or next to it if that was typed with few digits."""
     plant, starts = problem.plant, problem.starts
     rows = np.eye(len(state), len(plant.states + plant.inputs + plant.outputs))
@@ -103,7 +104,7 @@ def _or_zero(plant: Plant, found: trim.Equilibrium) -> trim.Equilibrium:
     return trim.Equilibrium(x, u, xp.nan_to_num(xp.asarray(plant.observe(x, u))), ok, plant.signals)
 
 
-def _followed(problem: Problem, references: dict[str, tuple[Any, Any]]) -> np.ndarray:
+def _followed(problem: PartialTask, references: dict[str, tuple[Any, Any]]) -> np.ndarray:
     """Which outputs have a reference that the cost looks at; at most one for each input."""
     plant, cost = problem.plant, problem.output_cost
     given = np.isin(plant.outputs, list(references))
@@ -122,8 +123,8 @@ def _followed(problem: Problem, references: dict[str, tuple[Any, Any]]) -> np.nd
     return np.isin(np.arange(len(given)), keep)
 
 
-@brief_jit
-def _local(problem: Problem, goal: trim.Equilibrium, steps: Array) -> tuple[Array, ...]:
+@jit(brief=True)
+def _local(problem: PartialTask, goal: trim.Equilibrium, steps: Array) -> tuple[Array, ...]:
     plant, n, m = problem.plant, len(goal.x), len(goal.u)
     point = jnp.concatenate([goal.x, goal.u])
 
@@ -138,7 +139,7 @@ def _local(problem: Problem, goal: trim.Equilibrium, steps: Array) -> tuple[Arra
     )
 
 
-def tracked(problem: Problem, goal: trim.Equilibrium, named: np.ndarray | None) -> np.ndarray:
+def tracked(problem: PartialTask, goal: trim.Equilibrium, named: np.ndarray | None) -> np.ndarray:
     """The rows E for which every episode's goal has `E (x, u, y)` at its wanted value.
 
     They are the named signals. Where the inputs are too few to hold all of those, or the goal is a

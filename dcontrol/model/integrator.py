@@ -15,13 +15,15 @@ import jax.numpy as jnp
 from jax import lax
 from jax.custom_derivatives import SymbolicZero
 
-from ..eager import Array
+from ..runtime.arrays import Array
+from ..runtime.registry import stored
 from .schemes import RK4, Field, Rosenbrock, Scheme
 
 Run = Callable[..., Array]
 """(scheme, substeps, *arrays) -> the change in x over the sample, or a derivative of that."""
 
 
+@stored("Integrator")
 @dataclass(frozen=True)
 class Integrator:
     """`scheme=None` is RK4, or a Rosenbrock method if stiff. `substeps=None` is adaptive."""

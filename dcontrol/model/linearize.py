@@ -10,17 +10,20 @@ from jax import lax
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Float
 
-from .. import checks
-from ..eager import Array, brief_jit, is_eager, jit, precise
 from ..errors import InputError, SolveError
 from ..linear.statespace import StateSpace
-from . import roots, sampled
-from .fingerprint import operations
+from ..runtime import checks
+from ..runtime.arrays import Array, is_eager
+from ..runtime.jit import jit
+from ..runtime.precision import precise
+from ..runtime.user_code.fingerprint import operations
+from ..runtime.user_code.rewrite import SINGULAR
+from ..runtime.user_code.snapshot import UNGUARDED
+from ..solvers import roots
+from . import sampled
 from .integrator import Integrator
 from .plant import Plant
-from .rewrite import SINGULAR
 from .schemes import Exponential
-from .snapshot import UNGUARDED
 
 
 def exact_at_equilibria(plant: Plant) -> Plant:
@@ -54,9 +57,9 @@ def _one_if_smooth(plant: Plant, x: Array, u: Array) -> Array:
     return jnp.where((jnp.isfinite(plain) | is_limit).all(), 1, jnp.nan).astype(x.dtype)
 
 
-@brief_jit
+@jit(brief=True)
 def _sampled(plant: Plant, x: Array, u: Array) -> tuple[Array, ...]:
-    state, unravel = ravel_pytree(sampled.at_rest(plant, x, u))
+    state, unravel = ravel_pytree(sampled.steady(plant, x, u))
 
     def advance(state: Array, u: Array) -> Array:
         return ravel_pytree(sampled.advance(plant, unravel(state), u))[0]
@@ -66,7 +69,7 @@ def _sampled(plant: Plant, x: Array, u: Array) -> tuple[Array, ...]:
     return A * _one_if_smooth(plant, x, u), B, C, jnp.zeros((len(C), len(u)), C.dtype)
 
 
-@brief_jit
+@jit(brief=True)
 def _continuous(plant: Plant, x: Array, u: Array) -> tuple[tuple[Array, ...], Array]:
     """(A, B, C, D) of dx/dt, and whether the point is an equilibrium."""
     A, B = jax.jacfwd(plant.drift, (0, 1))(x, u)

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from .. import checks
 from ..errors import InputError
+from ..runtime import checks
 from .signals import names
 
 

@@ -11,7 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 import scipy.optimize
 
-from ..eager import Array, brief_jit
+from ..runtime.arrays import Array
+from ..runtime.jit import jit
 from . import trim
 from .plant import Plant
 from .signals import wrap
@@ -21,7 +22,7 @@ _MISS = 0.1
 """How far from the goal, in standard deviations of the data, an equilibrium may be."""
 
 
-@brief_jit
+@jit(brief=True)
 def _signals(plant: Plant, points: Array) -> tuple[Array, Array]:
     def both(point: Array) -> Array:
         x, u = jnp.split(point, [len(plant.states)])

@@ -12,15 +12,17 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float, PyTree
 
-from .. import checks
-from ..eager import Array, cast, is_concrete, is_eager
 from ..errors import InputError
-from ..packed import packed_jit
+from ..runtime import checks
+from ..runtime.arrays import Array, cast, is_concrete, is_eager
+from ..runtime.jit import jit
+from ..runtime.registry import stored
+from ..runtime.user_code.function import UserFunction
 from . import signals as sig
-from .function import UserFunction
 from .integrator import Integrator
 
 
+@stored("Plant")
 class Plant(eqx.Module):
     """A system that is sampled every `dt` seconds. Make one with `continuous` or `discrete`."""
 
@@ -163,12 +165,12 @@ class Plant(eqx.Module):
         )
 
 
-@packed_jit
+@jit(packed=True)
 def _step(plant: Plant, x: Array, u: Array) -> Array:
     return plant.advance(x, plant.limit(u))
 
 
-@packed_jit
+@jit(packed=True)
 def _observe(plant: Plant, x: Array, u: Array) -> Array:
     return plant.measure(x, plant.limit(u))
 

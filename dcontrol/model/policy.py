@@ -1,26 +1,33 @@
-"""What a policy is."""
+"""What a policy is, and the hooks through which the library learns more about one."""
 
 import abc
-import dataclasses
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, ClassVar, Generic, NamedTuple, Self, TypeVar
 
 import equinox as eqx
 import jax
 import numpy as np
-from jaxtyping import Float
 
-from ..eager import Array
 from ..errors import InputError
+from ..runtime.arrays import Array, ArrayLike, Scalar
+from ..runtime.registry import is_self_contained, stored
+from ..runtime.trees import changed, map_parts, parts_of
 from .signals import Constants, check_same_names
 
-M = TypeVar("M", bound=eqx.Module)
+if TYPE_CHECKING:
+    from ..design.local_design import LocalDesign
+    from .task import Task
+    from .training_hooks import Parametrization, Pretraining
+
+State = TypeVar("State")
 
 
+@stored("Goal")
 @dataclass(frozen=True, eq=False)
 class Goal(Constants):
-    """The equilibrium that a policy was made for, with the names of that plant's signals."""
+    """The equilibrium that a policy was made for, with the names of that plant's states."""
 
     x: np.ndarray
     u: np.ndarray
@@ -28,58 +35,46 @@ class Goal(Constants):
     states: tuple[str, ...] | None = None
 
 
-class Policy(eqx.Module):
-    """A controller: `state = policy.init(y)`, then `state, u = policy.step(state, y)`."""
+class Interface(NamedTuple):
+    """What a policy says about the signals that it was made for. None says nothing.
 
-    def __hash__(self) -> int:
-        """By identity, since arrays have no hash. This lets `jax.jit` take a bound `step`."""
-        return id(self)
+    Attributes:
+        dt: the sample time. Another is refused, as are other names of `inputs` and `outputs`.
+        limits: (low, high) of the input.
+        angles: which outputs wrap.
+        derivative_gain: K_D in `u = ... - K_D dy/dt`.
+        set_point: the wanted outputs where `step` is given none; NaN for those that are free.
+        output_scale: how far each output typically moves.
+    """
 
-    @abc.abstractmethod
-    def init(self, y: Any) -> Any:
-        """The state before the first step, given the first measurement."""
+    dt: float | None = None
+    inputs: tuple[str, ...] | None = None
+    outputs: tuple[str, ...] | None = None
+    goal: Goal | None = None
+    limits: tuple[np.ndarray, np.ndarray] | None = None
+    angles: np.ndarray | None = None
+    derivative_gain: Array | None = None
+    set_point: np.ndarray | None = None
+    output_scale: np.ndarray | None = None
 
-    @abc.abstractmethod
-    def step(
-        self, state: Any, y: Any, reference: Any = None, applied: Any = None
-    ) -> tuple[Any, Float[Array, " m"]]:
-        """The next state, and the input for the measurement `y`, within its limits.
+    def with_attributes_of(self, source: object) -> "Interface":
+        """With what `source` has under the names of the fields up to `derivative_gain`."""
+        found = {name: getattr(source, name, None) for name in self._fields[:7]}
+        if not isinstance(found["goal"], Goal):
+            del found["goal"]
+        return self._replace(**{name: own for name, own in found.items() if own is not None})
 
-        `reference` is the wanted output; None means the goal. `applied` is the input that was
-        really sent for the last sample; None means the policy's own.
-        """
+    def check_sample_time(self, wanted: float, whose: str) -> None:
+        if self.dt is not None and not math.isclose(self.dt, wanted, rel_tol=1e-9):
+            raise InputError(
+                f"`policy` was made for dt = {self.dt:g} s, but {whose} has dt = {wanted:g} s. "
+                "Use policy.replace(dt=...) or plant.replace(dt=...)."
+            )
 
-    def replace(self, *, dt: float) -> Any:
-        """The same policy for another sample time, where that makes sense."""
-        if math.isclose(dt, sample_time(self) or dt):
-            return self
-        raise InputError(
-            f"This {type(self).__name__} holds a model of one sample, so its `dt` cannot change. "
-            "Train one for the plant at the new `dt`."
-        )
-
-    def step_sizes(self, scales: "Scales") -> Any:
-        """For each array, the size of a large change in it; zero for what is not trained."""
-        return filled(self, 1.0)
-
-
-class Iterative(Policy):
-    """A policy that solves a problem at each sample, within a budget and from a warm start."""
-
-    @abc.abstractmethod
-    def converged(self) -> "Iterative":
-        """The law that it tends to with a large budget, which has no warm start in its state."""
-
-
-def converged(policy: Any) -> Any:
-    """The policy as it is analysed: with each iterative part at its converged law."""
-
-    def is_iterative(part: Any) -> bool:
-        return isinstance(part, Iterative)
-
-    return jax.tree.map(
-        lambda part: part.converged() if is_iterative(part) else part, policy, is_leaf=is_iterative
-    )
+    def check_names(self, inputs: tuple[str, ...], outputs: tuple[str, ...], whose: str) -> None:
+        """Raise if the policy was made for other signals, or for the same ones in another order."""
+        check_same_names(self.outputs, outputs, "outputs", "`policy` was made for", whose)
+        check_same_names(self.inputs, inputs, "inputs", "`policy` was made for", whose)
 
 
 class Scales(NamedTuple):
@@ -90,63 +85,117 @@ class Scales(NamedTuple):
     seconds: float
 
 
-def filled(tree: Any, value: float) -> Any:
-    """`value` in place of each number of the tree, and None for its other leaves."""
-    numbers = eqx.filter(tree, eqx.is_inexact_array)
-    return jax.tree.map(lambda array: np.full(np.shape(array), value), numbers)
+class Component(eqx.Module):
+    """A policy, or a part of one that users can subclass."""
+
+    filled_in: ClassVar[tuple[str, ...]] = ()
+    """The fields that the library sets, and that a user's template therefore lacks."""
 
 
-def assembled(cls: type[M], fields: dict[str, Any]) -> M:
-    """A module with these fields, made without running its `__init__`."""
-    module = object.__new__(cls)
-    for name, value in fields.items():
-        object.__setattr__(module, name, value)
-    return module
+def has_user_code(component: object) -> bool:
+    """Whether it, or a part of it, may read more than its fields: see `self_contained`."""
+    parts = parts_of(component, Component)
+    return not is_self_contained(component) or any(map(has_user_code, parts))
 
 
-def changed(module: M, **changes: Any) -> M:
-    """A copy with some fields changed, static ones too."""
-    fields = {field.name: getattr(module, field.name) for field in dataclasses.fields(module)}
-    return assembled(type(module), fields | changes)
+class Policy(Component, Generic[State]):
+    """A controller: `state = policy.init(y)`, then `state, u = policy.step(state, y)`.
 
+    A subclass defines those two. The other methods are hooks, whose defaults also reach any
+    policies among its fields.
+    """
 
-def sample_time(policy: Any) -> float | None:
-    """The `dt` that a policy was made for; None if any will do."""
-    return getattr(policy, "dt", None)
+    wraps: ClassVar[str | None] = None
+    """The name of a field that holds another policy, for the same signals in the same units."""
 
-
-def goal_of(policy: Any) -> Goal | None:
-    goal = getattr(policy, "goal", None)
-    return goal if isinstance(goal, Goal) else None
-
-
-def check_sample_time(policy: Any, wanted: float, whose: str) -> None:
-    dt = sample_time(policy)
-    if dt is not None and not math.isclose(dt, wanted, rel_tol=1e-9):
-        raise InputError(
-            f"`policy` was made for dt = {dt:g} s, but {whose} has dt = {wanted:g} s. "
-            "Use policy.replace(dt=...) or plant.replace(dt=...)."
-        )
-
-
-def check_names(policy: Any, inputs: tuple[str, ...], outputs: tuple[str, ...], whose: str) -> None:
-    """Raise if the policy was made for other signals, or for the same ones in another order."""
-    for kind, names in (("outputs", outputs), ("inputs", inputs)):
-        check_same_names(getattr(policy, kind, None), names, kind, "`policy` was made for", whose)
-
-
-class Derived(eqx.Module):
-    """A part of a policy from which something costly follows, such as a Riccati gain."""
+    def __hash__(self) -> int:
+        """By identity, since arrays have no hash. This lets `jax.jit` take a bound `step`."""
+        return id(self)
 
     @abc.abstractmethod
-    def solved(self) -> "Derived":
-        """The same part, with that worked out."""
+    def init(self, y: ArrayLike) -> State:
+        """The state before the first step, given the first measurement."""
+
+    @abc.abstractmethod
+    def step(
+        self,
+        state: State,
+        y: ArrayLike,
+        reference: ArrayLike | None = None,
+        applied: ArrayLike | None = None,
+    ) -> tuple[State, Array]:
+        """The next state, and the input for the measurement `y`, within its limits.
+
+        `reference` is the wanted output; None means the goal. `applied` is the input that was
+        really sent for the last sample; None means the policy's own.
+        """
+
+    def interface(self) -> Interface:
+        """By default the attributes of the same names, and else the wrapped policy's answer."""
+        inner = Interface() if self.wraps is None else getattr(self, self.wraps).interface()
+        return inner.with_attributes_of(self)
+
+    def replace(self, *, dt: float) -> "Policy":
+        """The same policy for another sample time, where that makes sense."""
+        if math.isclose(dt, self.interface().dt or dt):
+            return self
+        raise InputError(
+            f"This {type(self).__name__} holds a model of one sample, so its `dt` cannot change. "
+            "Train one for the plant at the new `dt`."
+        )
+
+    def map_policies(self, function: Callable[["Policy"], "Policy"]) -> Self:
+        """A copy with `function` applied to each policy among the fields."""
+        return map_parts(function, self, Policy)
+
+    def prepared(self) -> Self:
+        """With what follows from its fields worked out once, such as a Riccati gain."""
+        return self.map_policies(lambda part: part.prepared())
+
+    def converged(self) -> Self:
+        """The law that margins judge: a solver's at convergence, with no warm start as state."""
+        return self.map_policies(lambda part: part.converged())
+
+    def export_obstacle(self) -> str | None:
+        """Why it cannot be exported to C, if that is known beforehand."""
+        return next(filter(None, (p.export_obstacle() for p in parts_of(self, Policy))), None)
+
+    def step_sizes(self, scales: Scales) -> Self:
+        """A copy with, in place of each number, the size of a large change; 0 keeps it fixed.
+
+        By default that is the array's own size, plus a typical gain so that zeros can move.
+        """
+        gain = min(1.0, float(np.median(scales.u) / np.median(scales.y)))
+
+        def size(node: Array | Policy) -> Array | Policy:
+            if isinstance(node, Policy):
+                return node.step_sizes(scales)
+            if not eqx.is_inexact_array(node):
+                return node
+            return np.full(node.shape, np.sqrt(np.mean(np.square(node))) + gain)
+
+        return jax.tree.map(size, self, is_leaf=lambda a: a is not self and isinstance(a, Policy))
+
+    def parametrization(self, whole: "Policy", design: "LocalDesign") -> "Parametrization | None":
+        """The coordinates in which to train `whole`, whose core this is; None for its arrays."""
+        return None
+
+    def pretraining(self, whole: "Policy", task: "Task") -> "Pretraining | None":
+        """A cheaper task on which to train `whole` first, if there is one."""
+        return None
+
+    def with_leak(self, share: Scalar) -> Self:
+        """The same law, whose limits pass this share of a gradient that leads back inside them."""
+        return self
 
 
-def prepared(policy: Any) -> Any:
-    """The policy with its derived parts worked out, so that compiled code need not."""
+def core_of(policy: Policy) -> Policy:
+    """The policy inside all that say what they wrap."""
+    return policy if policy.wraps is None else core_of(getattr(policy, policy.wraps))
 
-    def is_derived(part: Any) -> bool:
-        return isinstance(part, Derived)
 
-    return jax.tree.map(lambda a: a.solved() if is_derived(a) else a, policy, is_leaf=is_derived)
+def with_core(policy: Policy, core: Policy) -> Policy:
+    """`policy` with `core` in place of `core_of(policy)`."""
+    if policy.wraps is None:
+        return core
+    return changed(policy, **{policy.wraps: with_core(getattr(policy, policy.wraps), core)})

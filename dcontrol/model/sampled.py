@@ -5,7 +5,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jaxtyping import Float
 
-from ..eager import Array
+from ..runtime.arrays import Array
 from .plant import Plant
 
 
@@ -16,7 +16,7 @@ class Sampled(NamedTuple):
     held: Float[Array, "k m"]
 
 
-def at_rest(plant: Plant, x: Array, u: Array) -> Sampled:
+def steady(plant: Plant, x: Array, u: Array) -> Sampled:
     """At `x`, after `u` has been applied for a long time."""
     return Sampled(x, jnp.broadcast_to(jnp.asarray(u, x.dtype), (plant.signals.held, len(u))))
 

@@ -10,9 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ..eager import Array
 from ..errors import InputError
 from ..linear.dense import hold_integral
+from ..runtime.arrays import Array
+from ..runtime.registry import stored
 
 Field = Callable[[Array], Array]
 
@@ -28,6 +29,7 @@ def _combine(weights: tuple[float, ...], terms: list[Array]) -> Any:
     return sum(w * term for w, term in zip(weights, terms, strict=False) if w)
 
 
+@stored("Explicit")
 @dataclass(frozen=True)
 class Explicit:
     """An explicit Runge-Kutta method, unrolled from its tableau."""
@@ -47,6 +49,7 @@ EULER = Explicit((), (1.0,), order=1)
 RK4 = Explicit(((0.5,), (0, 0.5), (0, 0, 1)), (1 / 6, 1 / 3, 1 / 3, 1 / 6), order=4)
 
 
+@stored("Rosenbrock")
 @dataclass(frozen=True)
 class Rosenbrock:
     """Rodas3 (Sandu and others, 1997): L-stable, with one matrix inverse and no iteration."""

@@ -7,13 +7,18 @@ import re
 import reprlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax.numpy as jnp
 import numpy as np
 
-from .. import checks
 from ..errors import InputError
+from ..runtime import checks
+from ..runtime.arrays import ArrayLike
+from ..runtime.registry import stored
+
+Limits: TypeAlias = Sequence[ArrayLike | None] | np.ndarray | Mapping[str, Sequence[float | None]]
+"""`(low, high)`, each a number, one for each signal, or None; or `{name: (low, high)}`."""
 
 WIDE = 64
 """Beyond this many outputs, no array may have a row and a column for each, as pixels are many."""
@@ -152,6 +157,7 @@ class Constants:
         return self._hash
 
 
+@stored("Signals")
 @dataclass(frozen=True, eq=False)
 class Signals(Constants):
     """Everything about a plant but its functions and parameters."""

@@ -9,26 +9,31 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float, PRNGKeyArray
 
-from .. import checks
-from ..eager import Array, brief_jit, cast, is_eager, precise
 from ..errors import InputError
+from ..runtime import checks
+from ..runtime.arrays import Array, cast, is_eager
+from ..runtime.jit import jit
+from ..runtime.precision import precise
+from ..runtime.registry import self_contained
+from ..runtime.user_code.function import UserFunction
 from . import goals
-from .function import UserFunction
 from .plant import Plant
 from .trim import Equilibrium
 
 
+@self_contained
 class Uniform(eqx.Module):
     """Draws each element between its `low` and `high`."""
 
-    low: Float[Array, " n"]
-    high: Float[Array, " n"]
+    low: Float[Array, "*shape"]
+    high: Float[Array, "*shape"]
 
     def __call__(self, key: PRNGKeyArray) -> Array:
         share = jax.random.uniform(key, jnp.shape(self.low), jnp.float32)
         return self.low + (self.high - self.low) * share
 
 
+@self_contained
 class OneOf(eqx.Module):
     """Draws one of its rows."""
 
@@ -116,7 +121,7 @@ class Task(eqx.Module):
             start = OneOf(plant.starts)
         draw = None if start is None else _start(start, len(x))
         starts = None if draw is None or not is_eager() else _sample_starts(draw)
-        problem = goals.Problem(plant, self.cost, self.output_cost, starts)
+        problem = goals.PartialTask(plant, self.cost, self.output_cost, starts)
         self.goal, self.named = goals.find(problem, goal, ranges)
         self.start = draw or _start(self.goal.x, len(x))
         self.references = None
@@ -187,7 +192,7 @@ def _start(start: Any, states: int) -> UserFunction:
     return UserFunction.of(start, "start", [jax.random.key(0)], (states,))
 
 
-@brief_jit
+@jit(brief=True)
 def _draw_starts(start: UserFunction) -> Array:
     return jax.vmap(lambda key: start(key, dtype=float))(jax.random.split(jax.random.key(0), 256))
 
@@ -199,7 +204,7 @@ def _sample_starts(start: UserFunction) -> np.ndarray:
     return starts
 
 
-@brief_jit
+@jit(brief=True)
 def first_values(task: Task, starts: Array, u: Array) -> tuple[Array, ...]:
     """`f`, the output and the stage cost at each start."""
 

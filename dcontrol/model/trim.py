@@ -10,10 +10,12 @@ import numpy as np
 from jax import lax
 from jaxtyping import Bool, Float
 
-from .. import checks
-from ..eager import Array, brief_jit, is_eager, precise
 from ..errors import InputError, SolveError
-from . import roots
+from ..runtime import checks
+from ..runtime.arrays import Array, is_eager
+from ..runtime.jit import jit
+from ..runtime.precision import precise
+from ..solvers import roots
 from .plant import Plant
 from .signals import Signals
 
@@ -73,7 +75,7 @@ def within_limits(plant: Plant, u: Any) -> Any:
     return ((u + slack >= low) & (u - slack <= high)).all(-1)
 
 
-@brief_jit
+@jit(brief=True)
 def _first_that_works(plant: Plant, guesses: Array, rows: Any, targets: Any, scale: Any) -> Any:
     found = jax.vmap(lambda guess: equilibrium(plant, guess, rows, targets, scale))(guesses)
     best = jnp.argmax(found.ok * (1 + jax.vmap(lambda u: within_limits(plant, u))(found.u)))

@@ -1,257 +1,135 @@
-"""A user's function or object as a policy.
-
-Its code is read again at each call of the library, which then runs that snapshot throughout.
-"""
+"""A user's function, or object with `init` and `step`, as a `Policy`."""
 
 import inspect
 import re
-from collections.abc import Callable, Hashable
-from typing import Any
+from collections.abc import Callable
+from typing import Any, Protocol, Self, TypeAlias, TypeGuard
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
-from jaxtyping import ArrayLike, PyTree
+from jaxtyping import PyTree
 
-from ..eager import is_eager
 from ..errors import InputError
-from .function import (
-    Code,
-    UserFunction,
-    check_indices,
-    checked_shape,
-    explained,
-    is_built_in,
-    split,
-    trace,
-)
-from .plant import Plant
-from .policy import Policy, Scales, check_names, check_sample_time, prepared
-from .snapshot import Signature, Snapshot
+from ..runtime.arrays import Array, ArrayLike
+from ..runtime.trees import like, map_parts, parts_of
+from ..runtime.user_code.function import Code, split, trace
+from .policy import Interface, Policy, Scales
 
 _MOST_GUESSED = 32
 
 
-def is_stateful(policy: object) -> bool:
+class Stateful(Protocol):
+    """Anything with `init(y)` and `step(state, y)`. It need not take keywords that go unused."""
+
+    @property
+    def init(self) -> Callable[..., PyTree]: ...
+
+    @property
+    def step(self) -> Callable[..., tuple[PyTree, ArrayLike]]: ...
+
+
+PolicyLike: TypeAlias = Policy | Stateful | Callable[..., ArrayLike]
+"""A policy as users give it. A plain function maps y to u."""
+
+
+def is_stateful(policy: object) -> TypeGuard[Stateful]:
     return hasattr(policy, "init") and hasattr(policy, "step")
 
 
-class FunctionPolicy(Policy):
-    """A function or Equinox module `y -> u`."""
-
-    law: UserFunction
-
-    def init(self, y: ArrayLike) -> tuple[()]:
+def keywords_of(policy: PolicyLike) -> tuple[str, ...]:
+    """Which of `reference` and `applied` its `step` takes."""
+    if not is_stateful(policy):
         return ()
-
-    def step(
-        self, state: PyTree, y: Any, reference: Any = None, applied: Any = None
-    ) -> tuple[PyTree, Array]:
-        y = jnp.asarray(y)
-        return state, self.law(y, dtype=jnp.result_type(y, 1.0))
-
-    def step_sizes(self, scales: Scales) -> "FunctionPolicy":
-        return _sized_by_value(self, scales)
+    taken = inspect.signature(policy.step).parameters
+    follows = "reference" in taken or any(p.kind is p.VAR_KEYWORD for p in taken.values())
+    return ("reference",) * follows + ("applied",) * ("applied" in taken)
 
 
-Extras = tuple[str, ...]
-"""Which of the keywords `reference` and `applied` a step is given."""
+def keywords_for(
+    policy: PolicyLike, reference: ArrayLike | None, applied: ArrayLike | None
+) -> dict[str, ArrayLike]:
+    """Those of the two that are given and that its `step` takes. A function ignores both."""
+    keywords, given = keywords_of(policy), {"reference": reference, "applied": applied}
+    if reference is not None and "reference" not in keywords and is_stateful(policy):
+        raise InputError(f"A `reference` is given, but {type(policy).__name__}.step takes none.")
+    return {name: value for name in keywords if (value := given[name]) is not None}
 
 
-class UserPolicy(Policy):
-    """A user's own object with `init` and `step`. It need not take keywords that go unused."""
+class Adapter(Policy[PyTree]):
+    """Holds any such object as its arrays and the remainder, so that it is a pytree of arrays."""
 
-    arrays: list[Array]
+    arrays: list[jax.Array]
     code: Code = eqx.field(static=True)
-    start: Snapshot | None = eqx.field(static=True, default=None)
-    steps: tuple[tuple[Extras, Snapshot], ...] = eqx.field(static=True, default=())
 
     @property
     def own(self) -> Any:
+        """What the user gave, with the arrays that this holds now."""
         return self.code.outline.with_arrays(self.arrays)
 
-    def __getattr__(self, name: str) -> Any:
-        if name in ("dt", "goal", "limits", "angles", "derivative_gain", "inputs", "outputs"):
-            return getattr(self.own, name)
-        raise AttributeError(name)
-
-    @property
-    def keywords(self) -> Extras:
-        """Those that the user's `step` takes."""
-        taken = inspect.signature(self.own.step).parameters
-        any_keyword = any(p.kind is p.VAR_KEYWORD for p in taken.values())
-        return ("reference",) * (any_keyword or "reference" in taken) + ("applied",) * (
-            "applied" in taken
-        )
-
-    def init(self, y: Any) -> PyTree:
-        y = jnp.asarray(y)
-        if self.start is None:
-            return self.own.init(y)
-        return self.start(self.arrays, y, dtype=y.dtype)
+    def init(self, y: ArrayLike) -> PyTree:
+        return self.own.init(jnp.asarray(y)) if is_stateful(self.own) else ()
 
     def step(
-        self, state: PyTree, y: Any, reference: Any = None, applied: Any = None
+        self,
+        state: PyTree,
+        y: ArrayLike,
+        reference: ArrayLike | None = None,
+        applied: ArrayLike | None = None,
     ) -> tuple[PyTree, Array]:
-        y, keywords = jnp.asarray(y), self.keywords
-        if reference is not None and "reference" not in keywords:
-            raise InputError(
-                f"A `reference` is given, but {type(self.own).__name__}.step takes none."
-            )
-        given = {"reference": reference, "applied": applied}
-        extras = {name: given[name] for name in keywords if given[name] is not None}
-        if self.start is None:
-            return self.own.step(state, y, **extras)
-        return dict(self.steps)[tuple(extras)](self.arrays, state, y, extras, dtype=y.dtype)
+        own, y = self.own, jnp.asarray(y)
+        if not is_stateful(own):
+            return state, jnp.asarray(own(y))
+        after, u = own.step(state, y, **keywords_for(own, reference, applied))
+        return after, jnp.asarray(u)
 
-    def traced(self, y: np.ndarray, only: np.dtype | None) -> tuple["UserPolicy", Array]:
-        """The policy with its snapshots, and the shape of its input."""
-        outline, keywords = self.code.outline, self.keywords
-
-        def step(arrays: list[Array], state: PyTree, y: Array, extras: dict[str, Array]) -> PyTree:
-            after, u = outline.with_arrays(arrays).step(state, y, **extras)
-            return after, jnp.asarray(u)
-
-        def init(arrays: list[Array], y: Array) -> PyTree:
-            # A state may start as a plain 0 and become a vector of floats.
-            state = outline.with_arrays(arrays).init(y)
-            later = jax.eval_shape(lambda: step(arrays, state, y, {})[0])
-            return jax.tree.map(_widened, state, later)
-
-        def snapshot(function: Callable[..., PyTree], *args: PyTree) -> Snapshot:
-            return Snapshot.of(function, Signature.of((self.arrays, *args)), only=only)
-
-        with explained("policy", [y]):
-            start = snapshot(init, y)
-            state = start.results
-            steps: dict[Extras, Snapshot] = {(): snapshot(step, state, y, {})}
-            u = steps[()].results[1]
-            if only is None:
-                check_indices(lambda y: self.own.step(self.own.init(y), y), [y])
-        examples = {"reference": y, "applied": np.zeros(u.size)}
-        for extras in {keywords[:1], keywords[1:], keywords} - {()}:
-            steps[extras] = snapshot(step, state, y, {name: examples[name] for name in extras})
-        ordered = tuple((extras, steps[extras]) for extras in sorted(steps))
-        return UserPolicy(self.arrays, self.code, start, ordered), u
+    def interface(self) -> Interface:
+        return Interface().with_attributes_of(self.own if is_stateful(self.own) else None)
 
     def replace(self, *, dt: float) -> Policy:
-        if hasattr(self.own, "replace"):
-            return adopted(self.own.replace(dt=dt))
+        if is_stateful(self.own) and hasattr(self.own, "replace"):
+            return adopted(self.own.replace(dt=dt))  # pyright: ignore[reportAttributeAccessIssue]
         return super().replace(dt=dt)
 
-    def step_sizes(self, scales: Scales) -> "UserPolicy":
-        return _sized_by_value(self, scales)
+    def map_policies(self, function: Callable[[Policy], Policy]) -> Self:
+        if not parts_of(self.own, Policy):
+            return self
+        arrays, outline = split(map_parts(function, self.own, Policy))
+        return type(self)(arrays, Code(outline))
+
+    def export_obstacle(self) -> str | None:
+        return Policy.export_obstacle(self.own)
+
+    def step_sizes(self, scales: Scales) -> Self:
+        return like(self, Policy.step_sizes(self.own, scales))
 
 
-def _widened(first: ArrayLike, later: jax.ShapeDtypeStruct) -> Array:
-    first = jnp.asarray(first)
-    if first.dtype != later.dtype:
-        first = first.astype(jnp.result_type(first, later.dtype))
-    return first if first.shape == later.shape else jnp.broadcast_to(first, later.shape)
-
-
-def _sized_by_value(policy: PyTree, scales: Scales) -> PyTree:
-    """Nothing is known of a user's numbers but their own size, and that zero gains must move."""
-    gain = min(1.0, float(np.median(scales.u) / np.median(scales.y)))
-    numbers = eqx.filter(policy, eqx.is_inexact_array)
-    return jax.tree.map(lambda a: np.full(a.shape, np.sqrt(np.mean(np.square(a))) + gain), numbers)
-
-
-def adopted(policy: Any) -> Policy:
-    """A function, or an object with `init` and `step`, as one of our policies."""
-    if not is_stateful(policy):
-        if not callable(policy):
-            raise InputError(
-                "`policy` must be a function y -> u or have `init` and `step`, "
-                f"but is a {type(policy).__name__}."
-            )
-        return FunctionPolicy(UserFunction.untraced(policy))
-    if is_built_in(policy):
+def adopted(policy: PolicyLike) -> Policy:
+    """Any of the forms that users give, as a `Policy`."""
+    if isinstance(policy, Policy):
         return policy
+    if not (is_stateful(policy) or callable(policy)):
+        raise InputError(
+            "`policy` must be a function y -> u or have `init` and `step`, "
+            f"but is a {type(policy).__name__}."
+        )
     arrays, outline = split(policy)
-    return UserPolicy(arrays, Code(outline))
+    return Adapter(arrays, Code(outline))
 
 
-def _is_users(part: object) -> bool:
-    return isinstance(part, FunctionPolicy | UserPolicy)
+def as_given(policy: Policy) -> PolicyLike:
+    """The inverse of `adopted`."""
+    return policy.own if isinstance(policy, Adapter) else policy
 
 
-def has_user_code(policy: PyTree) -> bool:
-    """Whether a policy is the user's own, or wraps one that is."""
-    parts = jax.tree.leaves(policy, is_leaf=_is_users)
-    return not is_built_in(policy) or any(map(_is_users, parts))
-
-
-def as_policy(policy: Any, plant: Plant, *, only: np.dtype | None = None) -> Policy:
-    """`policy` as it is now, with `init` and `step`, once it is known to fit the plant.
-
-    With `only`, it runs in that precision alone, and keeps the arrays that it was given.
-    """
-    policy = adopted(prepared(policy) if is_eager() and only is None else policy)
-    check_sample_time(policy, plant.dt, "the plant")
-    check_names(policy, plant.inputs, plant.outputs, "the plant")
-    return snapshot_of(policy, len(plant.outputs), len(plant.inputs), only)
-
-
-def snapshot_of(policy: Policy, outputs: int, inputs: int, only: np.dtype | None = None) -> Policy:
-    """The policy with snapshots of the user's code in it, once it is known to have these sizes."""
-    y = np.zeros(outputs)
-
-    def traced(part: PyTree) -> PyTree:
-        shape = (inputs,) if part is policy else None
-        if isinstance(part, FunctionPolicy) and part.law.snapshot is None:
-            law = UserFunction.of(part.law.function, "policy", [y], shape, only=only, afresh=False)
-            return FunctionPolicy(law)
-        if isinstance(part, UserPolicy) and part.start is None:
-            whole, u = part.traced(y, only)
-            checked_shape(u, shape, "policy")
-            return whole
-        return part
-
-    if has_user_code(policy):
-        policy = jax.tree.map(traced, policy, is_leaf=_is_users)
-    if not _is_users(policy):
-        _check_sizes(policy, y.astype(only or float), inputs)
-    return policy
-
-
-_FITTING: set[Hashable] = set()
-"""The outlines of some built-in policies that have been checked, with the sizes that they fit."""
-
-
-def _check_sizes(policy: Policy, y: np.ndarray, inputs: int) -> None:
-    leaves, structure = jax.tree.flatten(policy)
-    key = (structure, tuple(map(np.shape, leaves)), len(y), inputs)
-    if key not in _FITTING:
-        closed = trace(lambda y: jnp.asarray(policy.step(policy.init(y), y)[1]), "policy", [y])
-        checked_shape(closed.out_avals[0], (inputs,), "policy")
-        if len(_FITTING) > 100:
-            _FITTING.clear()
-        _FITTING.add(key)
-
-
-def as_given(policy: PyTree) -> Any:
-    """The inverse of `as_policy`."""
-
-    def own(part: FunctionPolicy | UserPolicy) -> object:
-        return part.own if isinstance(part, UserPolicy) else part.law.function
-
-    if _is_users(policy):
-        return own(policy)
-    if not has_user_code(policy):
-        return policy
-    return jax.tree.map(lambda p: adopted(own(p)) if _is_users(p) else p, policy, is_leaf=_is_users)
-
-
-def first_input(policy: Any, y: Array | np.ndarray) -> Array:
+def first_input(policy: Any, y: Array) -> jax.Array:
     """What a policy, as the user gave it, does with its first measurement."""
     u = policy.step(policy.init(y), y)[1] if is_stateful(policy) else policy(y)
     return jnp.ravel(jnp.asarray(u))
 
 
-def fewest_outputs(policy: object) -> int:
+def fewest_outputs(policy: PolicyLike) -> int:
     """The fewest outputs that a policy works on."""
     sizes, first = list(range(1, _MOST_GUESSED + 1)), None
     for size in sizes:
@@ -265,15 +143,3 @@ def fewest_outputs(policy: object) -> int:
         else:
             return size
     raise InputError(str(first))
-
-
-def code_digests(tree: PyTree) -> list[bytes]:
-    """What tells the users' code in a tree from any other, also in another process."""
-
-    def snapshots(part: object) -> list[Snapshot | None]:
-        if isinstance(part, UserPolicy):
-            return [part.start, *(snapshot for _, snapshot in part.steps)]
-        return [part.snapshot] if isinstance(part, UserFunction) else []
-
-    parts = jax.tree.leaves(tree, is_leaf=lambda part: isinstance(part, UserFunction | UserPolicy))
-    return [found.digest for part in parts for found in snapshots(part) if found is not None]

@@ -7,10 +7,10 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from ..eager import Array
 from ..linear.dense import product
 from ..linear.factors import convex, times
-from .problem import Plan, Problem
+from ..runtime.arrays import Array
+from .problem import ControlProblem, Plan
 from .sweep import Stages, sweep, within_box
 
 
@@ -41,7 +41,7 @@ class _Path(NamedTuple):
     """The sum of the magnitudes of the cost's terms, which sets its rounding error."""
 
 
-def _follow(problem: Problem, x: Array, u: Array, gain: Array) -> _Path:
+def _follow(problem: ControlProblem, x: Array, u: Array, gain: Array) -> _Path:
     def step(now: Array, row: tuple[Array, ...]) -> tuple[Array, tuple[Array, ...]]:
         u = jnp.clip(row[1] + times(row[2], now - row[0]), problem.low, problem.high)
         after, g = problem.step(now, u)
@@ -71,7 +71,7 @@ def second_order(function: Any, point: Array) -> tuple[Array, Array]:
 
 
 def _expansion(
-    problem: Problem, path: _Path, multipliers: Array, stiffness: Array
+    problem: ControlProblem, path: _Path, multipliers: Array, stiffness: Array
 ) -> tuple[Stages, Array, Array]:
     n = len(problem.x0)
 
@@ -105,7 +105,7 @@ class _Iterate(NamedTuple):
     damping: Array
 
 
-def improve(problem: Problem, guess: Plan, budget: Array, tolerance: Array) -> Solution:
+def improve(problem: ControlProblem, guess: Plan, budget: Array, tolerance: Array) -> Solution:
     """Iterate from `guess` until no input moves by more than `tolerance` times its scale."""
     dtype, constrained = problem.x0.dtype, bool(len(problem.most))
     eps = float(jnp.finfo(dtype).eps)

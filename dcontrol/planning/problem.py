@@ -11,12 +11,12 @@ import numpy as np
 from jax.tree_util import Partial
 from jaxtyping import Float
 
-from ..eager import Array, cast
+from ..runtime.arrays import Array, cast
 
 _NONE = np.zeros(0, np.float32)
 
 
-class Problem(NamedTuple):
+class ControlProblem(NamedTuple):
     """Minimise the stage costs and the terminal cost from `x0`, with `low <= u <= high`.
 
     `step(x, u)` gives the next state and the constraints, which should not be above zero. One whose
@@ -37,7 +37,7 @@ class Problem(NamedTuple):
     """The first weight of each constraint's penalty."""
     most: Float[Array, " c"] = _NONE
 
-    def explicit(self) -> "Problem":
+    def explicit(self) -> "ControlProblem":
         """The same problem as a pytree of arrays: what its functions captured is among them."""
         x, u = self.x0, self.low
         return cast(self._replace(step=None, cost=None, terminal=None), x.dtype)._replace(
@@ -66,7 +66,7 @@ class Plan(NamedTuple):
     multipliers: Float[Array, "horizon c"]
 
 
-class Rest(NamedTuple):
+class TerminalLaw(NamedTuple):
     """Where plans should end, and a law `u + gain @ (state - x)` that holds them there."""
 
     x: Float[Array, " n"]

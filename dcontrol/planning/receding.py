@@ -8,13 +8,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .. import checks
-from ..eager import Array
 from ..errors import InputError
-from ..io.archive import stored
 from ..model.signals import Constants, clip
+from ..runtime import checks
+from ..runtime.arrays import Array
+from ..runtime.registry import stored
 from .ilqr import Status
-from .problem import Plan, Problem, Rest
+from .problem import ControlProblem, Plan, TerminalLaw
 from .solve import solve
 
 
@@ -26,7 +26,7 @@ class Outcome(NamedTuple):
     iterations: Array
 
 
-@stored
+@stored("Planner")
 @dataclass(frozen=True, eq=False)
 class Planner(Constants):
     """`slowest` and `fastest` bound the change of each input in one sample."""
@@ -74,7 +74,7 @@ class Planner(Constants):
         return Outcome(plan if self.warm else None, jnp.int32(0), jnp.int32(0))
 
     def replan(
-        self, problem: Problem, before: Outcome, rest: Rest, last: Array
+        self, problem: ControlProblem, before: Outcome, rest: TerminalLaw, last: Array
     ) -> tuple[Outcome, Array]:
         """The new outcome, and its first input. `last` is the input before, for the rate limits.
 
@@ -88,7 +88,7 @@ class Planner(Constants):
         if len(rated := self.rated):
             problem, angles = self._with_rates(problem, last), jnp.pad(rest.angles, (0, len(rated)))
             gain = jnp.pad(rest.gain, ((0, 0), (0, len(rated))))
-            rest = Rest(jnp.concatenate([rest.x, rest.u[rated]]), rest.u, gain, angles)
+            rest = TerminalLaw(jnp.concatenate([rest.x, rest.u[rated]]), rest.u, gain, angles)
         cold = (before.iterations == 0) | (before.plan is None)
         guess = _shifted(old, problem.x0, rest, cold)
         found = solve(problem, guess, rest, cold & self.warm, self.iterations, self.tolerance)
@@ -99,7 +99,7 @@ class Planner(Constants):
             u = last + clip(u - last, self.slowest, self.fastest)
         return Outcome(plan if self.warm else None, found.status, found.iterations), u
 
-    def _with_rates(self, problem: Problem, last: Array) -> Problem:
+    def _with_rates(self, problem: ControlProblem, last: Array) -> ControlProblem:
         """The problem whose state also holds the last input."""
         n, rated, dtype = len(problem.x0), self.rated, last.dtype
         ends = np.concatenate([self.fastest[rated], -self.slowest[rated]])
@@ -125,7 +125,7 @@ class Planner(Constants):
         )
 
 
-def _shifted(old: Plan, x0: Array, rest: Rest, cold: Array) -> Plan:
+def _shifted(old: Plan, x0: Array, rest: TerminalLaw, cold: Array) -> Plan:
     """The old plan one sample on, then the resting law; only that law, if `cold`."""
     later = jax.tree.map(lambda a: jnp.concatenate([a[1:], a[-1:]]), old)
     x = jnp.where(cold, x0[None], later.x + rest.turns(later.x[0], x0)[None])

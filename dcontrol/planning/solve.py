@@ -8,11 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ..eager import Array
 from ..linear.dense import product
 from ..linear.factors import times
+from ..runtime.arrays import Array
 from .ilqr import Solution, Status, improve, second_order
-from .problem import Plan, Problem, Rest
+from .problem import ControlProblem, Plan, TerminalLaw
 from .sweep import Stages, free_inverse, sweep
 
 _COLD_BUDGET = 5
@@ -21,7 +21,12 @@ _WAVES = np.array([(0.02, 1.0), (0.6, 1.0), (-0.6, 1.0), (0.6, 2.0), (-0.6, 2.0)
 
 
 def solve(
-    problem: Problem, guess: Plan, rest: Rest, cold: Array, budget: int, tolerance: float
+    problem: ControlProblem,
+    guess: Plan,
+    rest: TerminalLaw,
+    cold: Array,
+    budget: int,
+    tolerance: float,
 ) -> Solution:
     """The plan that `guess` leads to within `budget` iterations.
 
@@ -31,7 +36,7 @@ def solve(
     return _solve(problem.explicit(), lax.stop_gradient((guess, rest, cold)), budget, tolerance)
 
 
-def _search(problem: Problem, hints: Any, budget: int, tolerance: float) -> Solution:
+def _search(problem: ControlProblem, hints: Any, budget: int, tolerance: float) -> Solution:
     (guess, rest, cold), dtype = hints, problem.x0.dtype
     steps = len(guess.u)
     phase = 2 * np.pi * (np.arange(steps) + 0.5) / steps
@@ -68,7 +73,7 @@ def _search(problem: Problem, hints: Any, budget: int, tolerance: float) -> Solu
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(2, 3))
-def _solve(problem: Problem, hints: Any, budget: int, tolerance: float) -> Solution:
+def _solve(problem: ControlProblem, hints: Any, budget: int, tolerance: float) -> Solution:
     search = functools.partial(_search, budget=budget, tolerance=tolerance)
     if jax.default_backend() != "cpu":
         return search(problem, hints)
@@ -83,10 +88,10 @@ def _jvp(budget: int, tolerance: float, primals: Any, tangents: Any) -> tuple[So
     plan, n = solution.plan, len(problem.x0)
     z = jnp.concatenate([plan.x[:-1], plan.u], 1)
 
-    def outcome(problem: Problem, z: Array) -> tuple[Array, Array]:
+    def outcome(problem: ControlProblem, z: Array) -> tuple[Array, Array]:
         return problem.step(z[:n], z[n:])
 
-    def lagrangian(problem: Problem, z: Array, costate: Array, pushes: Array) -> Array:
+    def lagrangian(problem: ControlProblem, z: Array, costate: Array, pushes: Array) -> Array:
         after, g = outcome(problem, z)
         return problem.cost(z[:n], z[n:]) + jnp.sum(costate * after) + jnp.sum(pushes * g)
 
@@ -106,7 +111,7 @@ def _jvp(budget: int, tolerance: float, primals: Any, tangents: Any) -> tuple[So
     costates = lax.scan(earlier, v, (z, pushes, plan.gain), reverse=True)[1]
 
     def stage(z: Array, costate: Array, pushes: Array, springs: Array) -> tuple[Stages, Any]:
-        def terms(problem: Problem, z: Array) -> tuple[Array, ...]:
+        def terms(problem: ControlProblem, z: Array) -> tuple[Array, ...]:
             return jax.grad(lagrangian, 1)(problem, z, costate, pushes), *outcome(problem, z)
 
         H, F, G = jax.jacfwd(terms, 1)(problem, z)

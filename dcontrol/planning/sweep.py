@@ -7,9 +7,9 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Float
 
-from ..eager import Array
 from ..linear.dense import fold, product, symmetric
 from ..linear.factors import definite_inverse, for_each_row, times
+from ..runtime.arrays import Array
 
 
 class Stages(NamedTuple):

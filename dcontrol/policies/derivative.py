@@ -1,31 +1,33 @@
 """A derivative branch beside any policy."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import PyTree
 
-from .. import checks
-from ..eager import Array, cast
 from ..errors import InputError
-from ..io.archive import stored
-from ..model import policy as policies
 from ..model.faults import FaultTolerant, control_law
-from ..model.policy import Goal, Scales, changed
-from ..model.signals import clip
-from ..model.user_policy import FunctionPolicy, adopted, snapshot_of
-from .pid import Settings, Unscaled, as_signal, gain_matrix, times
+from ..model.policy import Policy, Scales
+from ..model.policy_snapshot import snapshot_of
+from ..model.signals import Limits, clip
+from ..model.user_policy import PolicyLike, adopted, as_given, is_stateful
+from ..runtime import checks
+from ..runtime.arrays import Array, ArrayLike, cast
+from ..runtime.registry import stored
+from ..runtime.trees import changed
+from .pid import PIDSettings, Unscaled, as_signal, gain_matrix, times
 
 
 class DerivativeState(NamedTuple):
-    inner: Any
+    inner: PyTree
     y: Array
     u: Array
 
 
-@stored
-class WithDerivative(Unscaled):
+@stored("WithDerivative")
+class WithDerivative(Unscaled[DerivativeState]):
     """`u = policy(y) - gain (y_k - y_{k-1}) / dt`, limited.
 
     The stored sample adds poles that tend to `-eig(C B gain)` as `dt` shrinks, so the loop is
@@ -34,55 +36,48 @@ class WithDerivative(Unscaled):
     `limits` and `angles` are as for `PID`. By default they are those of `policy`.
     """
 
-    policy: Any
+    wraps = "policy"
+
+    policy: Policy
     gain: Array
     dt: float = eqx.field(static=True)
-    settings: Settings = eqx.field(static=True)
+    settings: PIDSettings = eqx.field(static=True)
 
     def __init__(
-        self, policy: Any, gain: Any, *, dt: float, limits: Any = None, angles: Any = None
+        self,
+        policy: PolicyLike,
+        gain: ArrayLike,
+        *,
+        dt: float,
+        limits: Limits | None = None,
+        angles: ArrayLike | None = None,
     ) -> None:
         self.dt, gain = checks.number(dt, "dt"), gain_matrix(gain, "gain")
         policy = adopted(policy)
-        if gain.ndim and isinstance(policy, FunctionPolicy):
+        inner = policy.interface()
+        if gain.ndim and not is_stateful(as_given(policy)):
             snapshot_of(policy, gain.shape[1], gain.shape[0])  # Only to check it.
-        policies.check_sample_time(policy, self.dt, "the derivative branch")
-        if (goal := policies.goal_of(policy)) is not None:
+        inner.check_sample_time(self.dt, "the derivative branch")
+        if (goal := inner.goal) is not None:
             shape = (len(goal.u), len(goal.y))
             if gain.shape != shape and (gain.ndim or (shape[0] != shape[1] and np.any(gain))):
                 raise InputError(f"`gain` must have shape {shape}, but has shape {gain.shape}.")
             gain = gain if gain.ndim else gain * np.eye(*shape)
         self.policy, self.gain = policy, gain
-        limits = getattr(policy, "limits", None) if limits is None else limits
-        angles = getattr(policy, "angles", ()) if angles is None else angles
-        self.settings = Settings.of(gain.shape, limits, angles)
-
-    @property
-    def goal(self) -> Goal | None:
-        return policies.goal_of(self.policy)
-
-    @property
-    def inputs(self) -> tuple[str, ...] | None:
-        return getattr(self.policy, "inputs", None)
-
-    @property
-    def outputs(self) -> tuple[str, ...] | None:
-        return getattr(self.policy, "outputs", None)
-
-    @property
-    def set_point(self) -> np.ndarray | None:
-        return getattr(self.policy, "set_point", None)
+        limits = inner.limits if limits is None else limits
+        angles = next((given for given in (angles, inner.angles) if given is not None), ())
+        self.settings = PIDSettings.of(gain.shape, limits, angles)
 
     @property
     def derivative_gain(self) -> Array:
-        inner = getattr(self.policy, "derivative_gain", None)
+        inner = self.policy.interface().derivative_gain
         if inner is None:
             return self.gain
         shape = max(inner.shape, self.gain.shape, key=len)
         return sum(g if g.shape == shape else g * np.eye(*shape) for g in (inner, self.gain))
 
-    def init(self, y: Any) -> DerivativeState:
-        y, goal = as_signal(y), self.goal
+    def init(self, y: ArrayLike) -> DerivativeState:
+        y, goal = as_signal(y), self.interface().goal
         inner, u = self.policy.init(y), jnp.zeros(len(self.gain if self.gain.ndim else y), y.dtype)
         if isinstance(self.policy, FaultTolerant):
             u += self.policy.last_input(inner)
@@ -114,15 +109,3 @@ class WithDerivative(Unscaled):
 
     def __repr__(self) -> str:
         return f"WithDerivative({self.policy}, gain={self.gain}, dt={self.dt:g})"
-
-
-def unwrapped(policy: Any) -> Any:
-    """The policy inside all derivative branches."""
-    return unwrapped(policy.policy) if isinstance(policy, WithDerivative) else policy
-
-
-def rewrapped(policy: Any, inner: Any) -> Any:
-    """`policy` with `inner` in place of what `unwrapped` gives."""
-    if not isinstance(policy, WithDerivative):
-        return inner
-    return changed(policy, policy=rewrapped(policy.policy, inner))

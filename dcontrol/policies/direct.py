@@ -9,18 +9,20 @@ import numpy as np
 import optax
 from jax import lax
 
-from .. import checks
-from ..eager import Array, brief_jit, cast, jit, precise
 from ..errors import InputError
 from ..estimation.estimator import Estimate, Estimator
 from ..estimation.states import data_prior
-from ..io.archive import stored
 from ..model.plant import Plant
-from ..model.policy import Policy, Scales, changed, filled
+from ..model.policy import Policy, Scales
 from ..model.signals import unrolled
-from ..packed import packed_jit
+from ..runtime import checks
+from ..runtime.arrays import Array, cast
+from ..runtime.jit import jit
+from ..runtime.precision import precise
+from ..runtime.registry import stored
+from ..runtime.trees import changed, filled
 from .network import Trunk
-from .predictive import last_applied, signal
+from .predictive.base import last_applied, not_exportable, signal
 
 _STEPS, _BATCH = 3000, 128
 
@@ -30,8 +32,8 @@ class DirectState(NamedTuple):
     u: Array
 
 
-@stored
-class Habit(eqx.Module):
+@stored("Habit")
+class InputPredictor(eqx.Module):
     """The mean of the next input, given the state and the last input."""
 
     trunk: Trunk
@@ -48,8 +50,8 @@ def _features(plant: Plant, x: Array, last: Array) -> Array:
     return jnp.concatenate([unrolled(x, plant.signals.state_angles), last])
 
 
-@stored
-class DirectControl(Policy):
+@stored("DirectControl", predictor="habit")
+class DirectControl(Policy[DirectState]):
     """Filter the state with a model from `identify`, and apply the input that its data predict.
 
     It knows no cost and no goal, so it is only as good as the behaviour in those data.
@@ -57,7 +59,7 @@ class DirectControl(Policy):
 
     plant: Plant
     estimator: Estimator
-    habit: Habit
+    predictor: InputPredictor
 
     @precise
     def __init__(self, model: Any, *, seed: int = 0) -> None:
@@ -72,12 +74,12 @@ class DirectControl(Policy):
         self.estimator = Estimator(offsets, *noise, *data_prior(plant), plant.starts[::8], False)
         rng = np.random.default_rng(checks.count(seed, "seed", least=0))
         size = n + int(own.state_angles.sum()) + m
-        start = Habit(Trunk(size, (48, 48), rng), np.zeros((m, 48 + size + 1)), None, None)
+        start = InputPredictor(Trunk(size, (48, 48), rng), np.zeros((m, 48 + size + 1)), None, None)
         # Noise on the last input keeps the network from merely repeating it, which fits the data
         # well and fails in a loop.
         rows = rng.integers(len(model.examples), size=(_STEPS, _BATCH))
         batches = (rows, rng.normal(size=(_STEPS, _BATCH, m)))
-        self.habit = cast(_imitate(start, plant, model.examples, batches), np.float64)
+        self.predictor = cast(_imitate(start, plant, model.examples, batches), np.float64)
 
     @property
     def dt(self) -> float:
@@ -113,27 +115,34 @@ class DirectControl(Policy):
         sizes = filled(self, 0.0)
         return changed(
             sizes,
-            habit=changed(
-                sizes.habit, trunk=filled(self.habit.trunk, 1.0), top=np.ones(self.habit.top.shape)
+            predictor=changed(
+                sizes.predictor,
+                trunk=filled(self.predictor.trunk, 1.0),
+                top=np.ones(self.predictor.top.shape),
             ),
         )
+
+    def export_obstacle(self) -> str:
+        return not_exportable(self, "runs a nonlinear filter")
 
     def __repr__(self) -> str:
         return f"DirectControl({self.plant})"
 
 
 @jit
-def _imitate(habit: Habit, plant: Plant, examples: Array, batches: Any) -> Habit:
+def _imitate(
+    predictor: InputPredictor, plant: Plant, examples: Array, batches: Any
+) -> InputPredictor:
     n, m = len(plant.states), len(plant.inputs)
     x, last, wanted = jnp.split(examples, [n, n + m], 1)
     features = jax.vmap(lambda x, last: _features(plant, x, last))(x, last)
-    habit = changed(habit, centre=features.mean(0), scale=features.std(0) + 1e-12)
-    scale = habit.scale[None, -m:]
+    predictor = changed(predictor, centre=features.mean(0), scale=features.std(0) + 1e-12)
+    scale = predictor.scale[None, -m:]
     optimizer = optax.adamw(optax.cosine_decay_schedule(1e-2, _STEPS), weight_decay=1e-2)
 
     def loss(weights: Any, batch: Any) -> Array:
         rows, noise = batch
-        law = changed(habit, trunk=weights[0], top=weights[1])
+        law = changed(predictor, trunk=weights[0], top=weights[1])
         u = jax.vmap(lambda x, last: law(plant, x, last))(x[rows], last[rows] + noise * scale)
         return jnp.mean(((u - wanted[rows]) / scale) ** 2)
 
@@ -141,22 +150,22 @@ def _imitate(habit: Habit, plant: Plant, examples: Array, batches: Any) -> Habit
         change, state = optimizer.update(jax.grad(loss)(carry[0], batch), carry[1], carry[0])
         return (optax.apply_updates(carry[0], change), state), None
 
-    weights: Any = (habit.trunk, habit.top)
+    weights: Any = (predictor.trunk, predictor.top)
     weights = lax.scan(step, (weights, optimizer.init(weights)), batches)[0][0]
-    return changed(habit, trunk=weights[0], top=weights[1])
+    return changed(predictor, trunk=weights[0], top=weights[1])
 
 
-@brief_jit
+@jit(brief=True)
 def _init(policy: DirectControl, y: Array) -> DirectState:
     policy = cast(policy, y.dtype)
-    u = policy.plant.limit(jnp.asarray(policy.habit.centre[-len(policy.plant.inputs) :]))
+    u = policy.plant.limit(jnp.asarray(policy.predictor.centre[-len(policy.plant.inputs) :]))
     return DirectState(policy.estimator.init(policy.plant, y, u), u)
 
 
-@packed_jit
+@jit(packed=True)
 def _step(policy: DirectControl, state: DirectState, y: Array, applied: Any) -> tuple[Any, Array]:
     policy, state, applied = cast((policy, state, applied), y.dtype)
     plant, last = policy.plant, last_applied(state.u, applied)
     seen = policy.estimator.update(plant, state.seen, last, y)
-    u = plant.limit(policy.habit(plant, seen.mean, last))
+    u = plant.limit(policy.predictor(plant, seen.mean, last))
     return DirectState(seen, u), u

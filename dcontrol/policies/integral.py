@@ -1,23 +1,22 @@
 """Integral action that does not wind up."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 
 from ..design.local_design import LocalDesign
-from ..eager import Array
-from ..io.archive import stored
 from ..model.signals import Constants
+from ..runtime.arrays import Array
+from ..runtime.registry import stored
 
 
-def winds_up(push: Array, excess: Array) -> Any:
+def winds_up(push: Array, excess: Array) -> Array:
     """Where a change of `push` in the input would drive it further past a limit that it exceeds."""
     return push * excess > 0
 
 
-@stored
+@stored("IntegralAction")
 @dataclass(frozen=True, eq=False)
 class IntegralAction(Constants):
     """Sums `rows @ error`. `effect` is what a unit of each sum does to the input."""

@@ -1,21 +1,23 @@
 """A linear controller, placed at an equilibrium of a nonlinear plant."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
 import scipy.linalg
 
-from .. import checks
-from ..eager import Array, cast, is_concrete, jit
 from ..errors import InputError
-from ..io.archive import stored
 from ..linear.statespace import StateSpace
-from ..model.policy import Goal, Scales, changed
+from ..model.policy import Goal, Policy, Scales
 from ..model.signals import check_same_names
 from ..model.trim import Equilibrium
-from .frame import Frame, Framed
+from ..runtime import checks
+from ..runtime.arrays import Array, ArrayLike, cast, is_concrete
+from ..runtime.jit import jit
+from ..runtime.registry import stored
+from ..runtime.trees import changed
+from .scaling import ScaledPolicy, Scaling
 
 
 class LinearState(NamedTuple):
@@ -24,8 +26,8 @@ class LinearState(NamedTuple):
     u: Array
 
 
-@stored
-class LinearPolicy(Framed):
+@stored("LinearPolicy", scaling="frame", leak=None)
+class LinearPolicy(ScaledPolicy[LinearState]):
     """`u = C s + D y`, limited, and `s' = A s + B y + E u`, as deviations from the goal."""
 
     A: Array
@@ -33,48 +35,57 @@ class LinearPolicy(Framed):
     C: Array
     D: Array
     E: Array
-    frame: Frame = eqx.field(static=True)
+    scaling: Scaling = eqx.field(static=True)
 
-    def init(self, y: Any) -> LinearState:
-        dtype = self.frame.measurement(y).dtype
-        return LinearState(jnp.zeros(len(self.A), dtype), self.frame.resting_input(dtype))
+    def init(self, y: ArrayLike) -> LinearState:
+        dtype = self.scaling.measurement(y).dtype
+        return LinearState(jnp.zeros(len(self.A), dtype), self.scaling.resting_input(dtype))
 
     def control_law(
         self, state: LinearState, y: Array, reference: Array | None, applied: Array | None
     ) -> tuple[LinearState, Array]:
-        return _step(self, state, self.frame.measurement(y), reference, applied)
+        return _step(self, state, self.scaling.measurement(y), reference, applied)
 
     def last_input(self, state: LinearState) -> Array:
         return state.u
 
-    def replace(self, *, dt: float) -> Any:
+    def replace(self, *, dt: float) -> Policy:
         """The same law at another sample time, if it has no state."""
         if len(self.A):
             return super().replace(dt=dt)
-        return changed(self, frame=self.frame.retimed(checks.number(dt, "dt")))
+        return changed(self, scaling=self.scaling.retimed(checks.number(dt, "dt")))
 
     def step_sizes(self, scales: Scales) -> "LinearPolicy":
         moving = {"A": self.A - np.eye(len(self.A)), "B": self.B, "C": self.C, "D": self.D}
         return changed(self, E=0 * self.E, **{name: np.abs(M) for name, M in moving.items()})
 
     def __repr__(self) -> str:
-        return f"LinearPolicy(order={len(self.A)}, dt={self.dt:g}, outputs={self.frame.outputs})"
+        return f"LinearPolicy(order={len(self.A)}, dt={self.dt:g}, outputs={self.scaling.outputs})"
 
 
 @jit
 def _step(
-    policy: LinearPolicy, state: LinearState, y: Array, reference: Any, applied: Any
+    policy: LinearPolicy,
+    state: LinearState,
+    y: Array,
+    reference: Array | None,
+    applied: Array | None,
 ) -> tuple[LinearState, Array]:
-    frame, (policy, state) = policy.frame, cast((policy, state), y.dtype)
-    seen = frame.see(y, reference)
-    last = frame.deviation(state.u if applied is None else applied.astype(y.dtype).reshape(-1))
+    scaling, (policy, state) = policy.scaling, cast((policy, state), y.dtype)
+    seen = scaling.deviation_of(y, reference)
+    last = scaling.scaled_input(state.u if applied is None else applied.astype(y.dtype).reshape(-1))
     now = state.partial + policy.E @ (last - seen.holding)
-    u = frame.limit(frame.wanted_input(seen.holding + policy.C @ now + policy.D @ seen.error))
+    u = policy.limited(scaling.wanted_input(seen.holding + policy.C @ now + policy.D @ seen.error))
     return LinearState(policy.A @ now + policy.B @ seen.error, u), u
 
 
 def placed(
-    law: StateSpace, system: StateSpace, held: Any, measured: Any, trim: Any, dt: float | None
+    law: StateSpace,
+    system: StateSpace,
+    held: Array,
+    measured: Array,
+    trim: Equilibrium,
+    dt: float | None,
 ) -> LinearPolicy:
     """The policy for `law`, which maps (y, the applied u) to u.
 
@@ -112,5 +123,5 @@ def placed(
         moves = np.vstack([along[n:], measured @ along]) @ follow
     assert law.dt is not None
     goal = Goal(*(np.asarray(a, float) for a in (trim.x, trim.u, trim.y)), states=signals.states)
-    frame = Frame.unscaled(signals, law.dt, goal, moves)
-    return LinearPolicy(law.A, law.B[:, :p], law.C, law.D[:, :p], law.B[:, p:], frame)
+    scaling = Scaling.unscaled(signals, law.dt, goal, moves)
+    return LinearPolicy(law.A, law.B[:, :p], law.C, law.D[:, :p], law.B[:, p:], scaling)

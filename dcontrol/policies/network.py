@@ -7,11 +7,11 @@ import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
 
-from ..eager import Array
-from ..io.archive import stored
+from ..runtime.arrays import Array
+from ..runtime.registry import stored
 
 
-@stored
+@stored("Trunk")
 class Trunk(eqx.Module):
     """Fully connected tanh layers. Whoever uses them adds the linear layer on top."""
 

@@ -1,25 +1,27 @@
 """A PID controller with scalar or matrix gains."""
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import PyTree
 
-from .. import checks
-from ..eager import Array, cast, is_concrete
 from ..errors import InputError
-from ..io.archive import stored
 from ..model import signals
 from ..model.faults import FaultTolerant
-from ..model.policy import Scales, changed
+from ..model.policy import Interface, Scales, State
+from ..runtime import checks
+from ..runtime.arrays import Array, ArrayLike, cast, is_concrete
+from ..runtime.registry import stored
+from ..runtime.trees import changed
 from .integral import winds_up
 
 
-@stored
+@stored("Settings")
 @dataclass(frozen=True, eq=False)
-class Settings(signals.Constants):
+class PIDSettings(signals.Constants):
     """The numbers of a PID, or of a derivative branch, that are not gains."""
 
     low: np.ndarray
@@ -31,7 +33,12 @@ class Settings(signals.Constants):
 
     @staticmethod
     def of(
-        shape: Any, limits: Any, angles: Any, reference: Any = 0, bias: Any = 0, filter: Any = 0
+        shape: tuple[int, ...],
+        limits: signals.Limits | None,
+        angles: ArrayLike,
+        reference: ArrayLike = 0,
+        bias: ArrayLike = 0,
+        filter: float = 0,
     ) -> "Settings":
         """With scalar gains, `shape` is (): then a vector among the others tells the size."""
         given = (*(() if limits is None else limits), reference, bias)
@@ -41,7 +48,7 @@ class Settings(signals.Constants):
             if angles.size and not np.issubdtype(angles.dtype, np.integer):
                 raise InputError(f"`angles` must be the indices of outputs, not {angles.tolist()}.")
             angles = np.isin(np.arange(max(p, angles.max(initial=0) + 1)), angles)
-        return Settings(
+        return PIDSettings(
             *signals.limits(limits, m, "limits"),
             angles,
             np.asarray(checks.for_each(reference, p, "reference")),
@@ -49,15 +56,15 @@ class Settings(signals.Constants):
             checks.number(filter, "filter", zero=True),
         )
 
-    def difference(self, y: Array, other: Any) -> Array:
+    def difference(self, y: Array, other: Array) -> Array:
         angles = np.pad(self.angles, (0, max(0, len(y) - len(self.angles))))
         return signals.wrap(y - other.astype(y.dtype), angles)
 
 
-class Unscaled(FaultTolerant):
+class Unscaled(FaultTolerant[State]):
     """A policy whose gains act on the plant's own units."""
 
-    settings: eqx.AbstractVar[Settings]
+    settings: eqx.AbstractVar[PIDSettings]
 
     @property
     def limits(self) -> tuple[np.ndarray, np.ndarray]:
@@ -67,11 +74,11 @@ class Unscaled(FaultTolerant):
     def angles(self) -> np.ndarray:
         return self.settings.angles
 
-    def last_input(self, state: Any) -> Array:
+    def last_input(self, state: PyTree) -> Array:
         return signals.clip(state.u, *self.limits)
 
 
-def gain_matrix(value: Any, name: str) -> Any:
+def gain_matrix(value: ArrayLike, name: str) -> Array:
     gain = checks.real(value, name)
     if gain.ndim > 2 or (gain.ndim == 1 and gain.size > 1):
         raise InputError(
@@ -85,7 +92,7 @@ def times(gain: Array, signal: Array) -> Array:
     return gain @ signal if gain.ndim else gain * signal
 
 
-def as_signal(value: Any) -> Array:
+def as_signal(value: ArrayLike) -> Array:
     array = jnp.atleast_1d(jnp.asarray(value))
     return array.astype(jnp.result_type(array, 1.0))
 
@@ -98,8 +105,8 @@ class PIDState(NamedTuple):
     u: Array
 
 
-@stored
-class PID(Unscaled):
+@stored("PID")
+class PID(Unscaled[PIDState]):
     """`u = bias + kp e + ki sum(e dt) - kd (y_k - y_{k-1}) / dt`, limited, for `e = reference - y`.
 
     The sum includes the present error. It pauses where it would push an input further into a
@@ -117,20 +124,20 @@ class PID(Unscaled):
     ki: Array
     kd: Array
     dt: float = eqx.field(static=True)
-    settings: Settings = eqx.field(static=True)
+    settings: PIDSettings = eqx.field(static=True)
 
     def __init__(
         self,
-        kp: Any,
-        ki: Any = 0.0,
-        kd: Any = 0.0,
+        kp: ArrayLike,
+        ki: ArrayLike = 0.0,
+        kd: ArrayLike = 0.0,
         *,
         dt: float,
-        limits: Any = None,
-        reference: Any = 0.0,
-        bias: Any = 0.0,
+        limits: signals.Limits | None = None,
+        reference: ArrayLike = 0.0,
+        bias: ArrayLike = 0.0,
         filter: float = 0.0,
-        angles: Any = (),
+        angles: ArrayLike = (),
     ) -> None:
         gains = {name: gain_matrix(k, name) for name, k in (("kp", kp), ("ki", ki), ("kd", kd))}
         shape = max((gain.shape for gain in gains.values()), key=len)
@@ -142,19 +149,21 @@ class PID(Unscaled):
             gains[name] = gain * np.eye(*shape)
         self.kp, self.ki, self.kd = gains.values()
         self.dt = checks.number(dt, "dt")
-        self.settings = Settings.of(shape, limits, angles, reference, bias, filter)
+        self.settings = PIDSettings.of(shape, limits, angles, reference, bias, filter)
 
     @property
     def derivative_gain(self) -> Array:
         return self.kd
 
-    @property
-    def set_point(self) -> np.ndarray:
-        """The wanted outputs; NaN for those whose error has no gain."""
-        gains = np.abs(self.kp) + np.abs(self.ki)
-        return np.where(gains.any(0) if gains.ndim else gains, self.settings.reference, np.nan)
+    def interface(self) -> Interface:
+        followed = True
+        if is_concrete((self.kp, self.ki)):
+            gains = np.abs(self.kp) + np.abs(self.ki)
+            followed = gains.any(0) if gains.ndim else gains
+        set_point = np.where(followed, self.settings.reference, np.nan)
+        return super().interface()._replace(set_point=set_point)
 
-    def init(self, y: Any) -> PIDState:
+    def init(self, y: ArrayLike) -> PIDState:
         y = as_signal(y)
         zero = jnp.zeros(len(self.kp) if self.kp.ndim else len(y), y.dtype)
         return PIDState(zero, y, jnp.zeros_like(y), zero + self.settings.bias.astype(y.dtype))

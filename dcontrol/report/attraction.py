@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 from matplotlib.figure import Figure
 
-from .. import checks
-from ..analysis.attraction import Region
+from ..analysis.attraction.sampled import Region
 from ..errors import InputError
+from ..runtime import checks
 from .figures import BLUE, ORANGE, finished, literal, new_figure
 
 

@@ -7,9 +7,9 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.patches import Circle
 
-from ..analysis.channel import Channel
-from ..analysis.linear_loop import LinearLoop
-from ..analysis.result import Margins
+from ..analysis.margins.channel import Channel
+from ..analysis.margins.linear_loop import LinearLoop
+from ..analysis.margins.result import Margins
 from ..errors import InputError
 from ..linear.frequency import between
 from .figures import BLUE, GREEN, GREY, ORANGE, finished, literal, new_figure

@@ -5,7 +5,7 @@ import os
 import numpy as np
 from matplotlib.figure import Figure
 
-from ..learning.identification.model import Model
+from ..identification.model import Model
 from ..model.log import Log
 from ..model.signals import wrap
 from .figures import BLUE, ORANGE, finished, literal, new_figure

@@ -10,7 +10,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from ..io.atomic import write_atomically
-from ..learning.run import Run
+from ..training.run import Run
 from .figures import BLUE, GREY, finished, new_figure
 from .margins import plot_margins
 from .response import draw_response, panels

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from matplotlib.figure import Figure
 
-from ..learning.run import Run
+from ..training.run import Run
 from .figures import BLUE, finished, new_figure
 from .response import draw_response, panels
 

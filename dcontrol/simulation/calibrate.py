@@ -7,14 +7,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ..eager import Array, brief_jit, is_concrete, is_eager
 from ..model import episodes as drawing
 from ..model.integrator import Integrator, change
 from ..model.plant import Plant
 from ..model.schemes import RK4, Rosenbrock, Scheme
 from ..model.signals import wrap
 from ..model.task import Episode, Task
-from .rollout import Drive, rollout
+from ..runtime.arrays import Array, is_concrete, is_eager
+from ..runtime.jit import jit
+from .rollout import ExternalInputs, rollout
 
 TOLERANCE = 5e-4
 """The error allowed over a whole episode, relative to each state's range."""
@@ -78,7 +79,7 @@ def _probes(task: Task, policy: Any) -> tuple[Any, Array, Array]:
     return episodes.params, *_trajectories(task, policy, episodes, shake)
 
 
-@brief_jit
+@jit(brief=True)
 def _trajectories(task: Task, policy: Any, episodes: Episode, shake: Array) -> tuple[Array, Array]:
     """The states, and the inputs that act on them."""
     plant, delay = task.plant, task.plant.signals.delay_steps
@@ -91,7 +92,7 @@ def _trajectories(task: Task, policy: Any, episodes: Episode, shake: Array) -> t
         plant,
         policy,
         episodes,
-        Drive(exploration=shake),
+        ExternalInputs(exploration=shake),
         steps=shake.shape[1],
         held=task.goal.u,
         record=record,
@@ -99,7 +100,7 @@ def _trajectories(task: Task, policy: Any, episodes: Episode, shake: Array) -> t
     return jnp.concatenate([episodes.x0[:, None], x], 1), u
 
 
-@brief_jit
+@jit(brief=True)
 def _errors(plant: Plant, scheme: Scheme, substeps: Array, params: Any, x: Array, u: Array) -> Any:
     """For each episode, the error that the candidate builds up, relative to the states' ranges.
 

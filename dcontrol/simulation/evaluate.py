@@ -10,14 +10,16 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float
 
-from .. import checks
 from ..design.tolerance import Settling, is_on_goal, settling
-from ..eager import Array, default_float, jit, precise
 from ..errors import InputError
 from ..model import episodes as drawing
+from ..model.policy_snapshot import as_policy
 from ..model.signals import WIDE, wrap
 from ..model.task import Task
-from ..model.user_policy import as_policy
+from ..runtime import checks
+from ..runtime.arrays import Array
+from ..runtime.jit import jit
+from ..runtime.precision import default_float, precise
 from .program import compile, stage_cost
 from .rollout import noise
 from .simulate import Trajectory, check_size, traced

@@ -6,15 +6,15 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from ..eager import Array
 from ..model import sampled
 from ..model.faults import control_law
 from ..model.plant import Plant
+from ..runtime.arrays import Array
 
 Tap = Callable[[Array], Array]
 
 
-class Loop(NamedTuple):
+class LoopState(NamedTuple):
     """The whole state of a closed loop."""
 
     plant: sampled.Sampled
@@ -39,23 +39,23 @@ class Taps(NamedTuple):
     state: Tap = lambda x: x
 
 
-def begin(plant: Plant, policy: Any, x: Array, u: Any, sensor: Tap = lambda y: y) -> Loop:
+def begin(plant: Plant, policy: Any, x: Array, u: Any, sensor: Tap = lambda y: y) -> LoopState:
     """The loop before its first step: at `x`, with `u` held so far."""
-    state = sampled.at_rest(plant, x, u)
+    state = sampled.steady(plant, x, u)
     y = sensor(sampled.measure(plant, state))
     first = jax.tree.map(jnp.asarray, policy.init(y))
-    return Loop(state, jax.tree.map(lambda a: _like(a, x), first))
+    return LoopState(state, jax.tree.map(lambda a: _like(a, x), first))
 
 
 def step(
     plant: Plant,
     policy: Any,
-    loop: Loop,
+    loop: LoopState,
     taps: Taps = Taps(),  # noqa: B008
     *,
     reference: Array | None = None,
     applied: Array | None = None,
-) -> tuple[Loop, Sample]:
+) -> tuple[LoopState, Sample]:
     """Measure, let the policy act, clip its input to the plant's limits, and hold it for `dt`."""
     output = sampled.measure(plant, loop.plant)
     measured = taps.sensor(output)
@@ -65,7 +65,7 @@ def step(
     u = plant.limit(taps.command(command))
     after = sampled.advance(plant, loop.plant, taps.actuator(u))
     after = after._replace(x=taps.state(after.x))
-    return Loop(after, state), Sample(output, measured, command, u)
+    return LoopState(after, state), Sample(output, measured, command, u)
 
 
 def _like(leaf: Array, x: Array) -> Array:

@@ -8,16 +8,21 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Float, PyTree
+from jaxtyping import Float
 
-from .. import checks
-from ..eager import Array, Flat, default_float, is_eager, jit
 from ..errors import InputError
+from ..model.policy import has_user_code
+from ..model.policy_snapshot import as_policy
 from ..model.task import Episode, Task
-from ..model.user_policy import as_policy, has_user_code
-from . import cores, devices, loop
+from ..runtime import checks, cores, devices
+from ..runtime.arrays import Array, is_eager
+from ..runtime.jit import Flat, jit
+from ..runtime.precision import default_float
+from ..runtime.trees import like
+from ..runtime.user_code.snapshot import Mode
+from . import loop
 from .calibrate import calibrated
-from .rollout import Drive, Moment, noise, rollout
+from .rollout import ExternalInputs, Transition, noise, rollout
 
 _TILE = 128
 """Episodes that run together on a CPU: enough to fill its vectors, few enough for its cache."""
@@ -26,7 +31,7 @@ _WORTH_A_THREAD = 5e6
 """Roughly how many operations outweigh handing a share of them to another thread."""
 
 
-def stage_cost(task: Task, now: Moment) -> Array:
+def stage_cost(task: Task, now: Transition) -> Array:
     return task.stage_cost(now.before.plant.x, now.sample.u, now.sample.output, now.reference)
 
 
@@ -58,7 +63,7 @@ class Program(eqx.Module):
             raise InputError(f"`x0` must have shape (batch, {n}), but has shape {x0.shape}.")
         given, dtype = policy, jnp.result_type(x0, 1.0)
         if gradient or has_user_code(policy):  # A gradient is taken of the arrays as given.
-            policy = as_policy(policy, self.task.plant, only=dtype)
+            policy = as_policy(policy, self.task.plant, Mode(only=dtype))
         else:
             policy = as_policy(policy, self.task.plant)
         count, tiles, groups = x0.size // n, 1, 1
@@ -74,13 +79,7 @@ class Program(eqx.Module):
         job = Flat((self.task, policy, x0, checks.seed(seed), gradient, groups, tiles))
         parts = cores.each(lambda group: _share(job, np.int32(group)), range(groups))
         result = (parts[0] if groups == 1 else _sum(parts)).tree()
-        return (result[0], _like(given, result[1])) if gradient and policy is not given else result
-
-
-def _like(policy: PyTree, gradient: PyTree) -> PyTree:
-    """The gradient of a snapshot, in the structure of the policy that it was taken of."""
-    slopes = iter(jax.tree.leaves(gradient))
-    return jax.tree.map(lambda leaf: next(slopes) if eqx.is_inexact_array(leaf) else None, policy)
+        return (result[0], like(given, result[1])) if gradient and policy is not given else result
 
 
 @jax.jit
@@ -88,7 +87,7 @@ def _sum(parts: list[Flat]) -> Flat:
     return jax.tree.map(lambda *terms: sum(terms[1:], terms[0]), *parts)
 
 
-def _totals(shared: tuple[Task, Any], episodes: Episode, drive: Drive) -> Array:
+def _totals(shared: tuple[Task, Any], episodes: Episode, drive: ExternalInputs) -> Array:
     task, policy = shared
     settings = {"steps": task.horizon, "held": task.goal.u, "score": partial(stage_cost, task)}
     return rollout(task.plant, policy, episodes, drive, **settings).total

@@ -8,17 +8,17 @@ import jax.numpy as jnp
 import numpy as np
 
 from ..compiler.scan import batch_scan
-from ..eager import Array, cast
 from ..model.plant import Plant
 from ..model.signals import WIDE
 from ..model.task import Episode
+from ..runtime.arrays import Array, cast
 from . import loop as closed
 
 _DIVERGED = 1e12
 """An episode has diverged once a state is this many times its start, or its start plus one."""
 
 
-class Drive(NamedTuple):
+class ExternalInputs(NamedTuple):
     """What acts on the loop from outside. Each is None or has shape (batch, steps, size)."""
 
     sensor: Any = None
@@ -38,26 +38,26 @@ class Seeds(NamedTuple):
     loudness: Array
 
 
-class Moment(NamedTuple):
+class Transition(NamedTuple):
     """One sample of one episode, as `record` and `score` see it."""
 
     episode: Episode
     extra: Any
-    before: closed.Loop
+    before: closed.LoopState
     sample: closed.Sample
-    after: closed.Loop
+    after: closed.LoopState
     reference: Array | None
     alive: Array
 
 
 class Rollout(NamedTuple):
-    last: closed.Loop
+    last: closed.LoopState
     total: Array
     ok: Array
     records: Any
 
 
-def noise(plant: Plant, key: Any, batch: int, steps: int, dtype: Any) -> Drive:
+def noise(plant: Plant, key: Any, batch: int, steps: int, dtype: Any) -> ExternalInputs:
     """The plant's own sensor and process noise."""
 
     def draw(key: Any, deviation: np.ndarray) -> Array | None:
@@ -69,9 +69,9 @@ def noise(plant: Plant, key: Any, batch: int, steps: int, dtype: Any) -> Drive:
     (first, second), signals = jax.random.split(key), plant.signals
     process = draw(second, signals.process_noise)
     if len(plant.outputs) <= WIDE or not signals.sensor_noise.any():
-        return Drive(draw(first, signals.sensor_noise), process)
+        return ExternalInputs(draw(first, signals.sensor_noise), process)
     keys = jax.random.bits(first, (batch, steps, 2), jnp.uint32)
-    return Drive(Seeds(keys, jnp.ones((batch, steps), dtype)), process)
+    return ExternalInputs(Seeds(keys, jnp.ones((batch, steps), dtype)), process)
 
 
 def _sensing(plant: Plant, term: Any) -> closed.Tap:
@@ -105,12 +105,12 @@ def rollout(
     plant: Plant,
     policy: Any,
     episodes: Episode,
-    drive: Drive,
+    drive: ExternalInputs,
     *,
     steps: int,
     held: Any,
-    score: Callable[[Moment], Array] | None = None,
-    record: Callable[[Moment], Any] = lambda _: None,
+    score: Callable[[Transition], Array] | None = None,
+    record: Callable[[Transition], Any] = lambda _: None,
     extra: Any = None,
     bound: Callable[[Array], Array] | None = None,
     at_command: closed.Tap = lambda u: u,
@@ -126,12 +126,12 @@ def rollout(
     policy = cast(policy, dtype)
     tells = drive.exploration is not None
 
-    def begin(episode: Episode, held: Array, sensor: Any) -> closed.Loop:
+    def begin(episode: Episode, held: Array, sensor: Any) -> closed.LoopState:
         return closed.begin(
             plant.replace(params=episode.params), policy, episode.x0, held, _sensing(plant, sensor)
         )
 
-    def step(fixed: Any, carry: Any, now: Drive) -> tuple[Any, Any]:
+    def step(fixed: Any, carry: Any, now: ExternalInputs) -> tuple[Any, Any]:
         (episode, extra), (before, last, total, alive) = fixed, carry
         reference = episode.reference if now.reference is None else now.reference
         taps = closed.Taps(
@@ -148,7 +148,7 @@ def rollout(
             reference=reference,
             applied=last,
         )
-        moment = Moment(episode, extra, before, sample, after, reference, alive)
+        moment = Transition(episode, extra, before, sample, after, reference, alive)
         points = jnp.zeros((), dtype) if score is None else score(moment)
         if bound is not None:
             alive = alive & bound(after.plant.x) & jnp.isfinite(points + sample.u.sum())

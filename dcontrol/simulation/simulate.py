@@ -10,15 +10,19 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Bool, Float
 
-from .. import checks
-from ..eager import Array, default_float, is_eager, jit, precise
 from ..errors import InputError
 from ..model.plant import Plant
-from ..model.policy import Policy, goal_of
+from ..model.policy import Policy
+from ..model.policy_snapshot import as_policy, source_of
 from ..model.signals import Signals
 from ..model.task import Episode
-from ..model.user_policy import FunctionPolicy, as_policy, is_stateful
-from .rollout import Drive, Moment, finite_and_bounded, noise, rollout
+from ..model.user_policy import is_stateful
+from ..runtime import checks
+from ..runtime.arrays import Array, is_eager
+from ..runtime.jit import jit
+from ..runtime.precision import default_float, precise
+from ..runtime.registry import self_contained
+from .rollout import ExternalInputs, Transition, finite_and_bounded, noise, rollout
 
 
 class Trajectory(eqx.Module):
@@ -27,10 +31,10 @@ class Trajectory(eqx.Module):
     `t` and `x` have one row more. After an episode diverges, `ok` is false and its rows are NaN.
     """
 
-    t: Float[Array, " steps+1"]
-    x: Float[Array, "*batch steps+1 n"]
-    u: Float[Array, "*batch steps m"]
-    y: Float[Array, "*batch steps p"]
+    t: Float[Array, " times"]
+    x: Float[Array, "*batch times n"]
+    u: Float[Array, "*batch times-1 m"]
+    y: Float[Array, "*batch times-1 p"]
     ok: Bool[Array, "*batch"]
     signals: Signals = eqx.field(static=True)
 
@@ -44,6 +48,7 @@ class Trajectory(eqx.Module):
         return f"Trajectory(x of shape {self.x.shape}, dt={self.signals.dt:g}, ok={self.ok})"
 
 
+@self_contained
 class _Silent(Policy):
     """Leaves the input to the drive, which is how an open loop runs."""
 
@@ -60,7 +65,7 @@ def traced(
     plant: Plant,
     policy: Any,
     episodes: Episode,
-    drive: Drive,
+    drive: ExternalInputs,
     held: Any,
     steps: int,
     score: Any = None,
@@ -69,7 +74,7 @@ def traced(
     x0 = episodes.x0
     bound = finite_and_bounded(x0)
 
-    def record(now: Moment) -> tuple[Array, ...]:
+    def record(now: Transition) -> tuple[Array, ...]:
         x, u, y = now.after.plant.x, now.sample.u, now.sample.measured
         kept = (now.alive & bound(x), now.alive, now.alive)
         return tuple(jnp.where(keep, a, jnp.nan) for keep, a in zip(kept, (x, u, y), strict=True))
@@ -93,7 +98,7 @@ def traced(
 
 @jit
 def _run(
-    plant: Plant, policy: Any, x0: Array, drive: Drive, held: Any, seed: Any, steps: int
+    plant: Plant, policy: Any, x0: Array, drive: ExternalInputs, held: Any, seed: Any, steps: int
 ) -> Any:
     own = noise(plant, jax.random.key(seed), len(x0), steps, x0.dtype)
     drive = drive._replace(sensor=own.sensor, process=own.process)
@@ -115,12 +120,12 @@ def _series(value: Any, name: str, batch: int, steps: int, size: int, dtype: Any
 
 
 def _reference(plant: Plant, policy: Any, reference: Any) -> Any:
-    if isinstance(policy, FunctionPolicy | _Silent):
+    if isinstance(policy, _Silent) or not is_stateful(source_of(policy)):
         raise InputError("`reference` needs a policy whose `step` takes one, not a plain function.")
     if not isinstance(reference, Mapping):
         return reference
     checks.known(reference, plant.outputs, "reference")
-    goal = goal_of(policy)
+    goal = policy.interface().goal
     rest = np.zeros(len(plant.outputs)) if goal is None else goal.y
     columns = [reference.get(name, y) for name, y in zip(plant.outputs, rest, strict=True)]
     return jnp.stack(jnp.broadcast_arrays(*(checks.real(c, "reference") for c in columns)), -1)
@@ -134,7 +139,7 @@ def check_size(plant: Plant, episodes: int, steps: int) -> None:
 
 def resting_input(plant: Plant, policy: Any) -> np.ndarray:
     """The input before the start: the one that holds the policy's goal, else the nearest to 0."""
-    goal = goal_of(policy)
+    goal = policy.interface().goal
     return np.clip(np.zeros(len(plant.inputs)) if goal is None else goal.u, *plant.input_limits)
 
 
@@ -180,7 +185,7 @@ def simulate(
     policy = _Silent(m) if open_loop else as_policy(policy, plant)
     if reference is not None:
         reference = series(_reference(plant, policy, reference), "reference", len(plant.outputs))
-    drive = Drive(None, None, inputs, series(disturbance, "disturbance", m), reference)
+    drive = ExternalInputs(None, None, inputs, series(disturbance, "disturbance", m), reference)
     result = _run(
         plant, policy, starts, drive, resting_input(plant, policy), checks.seed(seed), steps
     )

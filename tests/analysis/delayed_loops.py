@@ -3,7 +3,7 @@
 import numpy as np
 
 import dcontrol as dc
-from dcontrol.analysis.linear_loop import LinearLoop
+from dcontrol.analysis.margins.linear_loop import LinearLoop
 from dcontrol.linear.frequency import Matrices
 
 DT = 0.01

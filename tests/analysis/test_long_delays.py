@@ -3,7 +3,7 @@ import pytest
 import scipy.signal
 
 import dcontrol as dc
-from dcontrol.analysis.linear_loop import check_order
+from dcontrol.analysis.margins.linear_loop import check_order
 from dcontrol.linear import large
 from tests.analysis.delayed_loops import DT, lags, predicted, under_pi
 

@@ -8,7 +8,7 @@ import pytest
 from typer.testing import CliRunner
 
 from dcontrol.cli.main import app
-from dcontrol.learning.folder import claimed
+from dcontrol.training.folder import claimed
 
 PLANT = """
 import dcontrol as dc

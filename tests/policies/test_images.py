@@ -7,7 +7,7 @@ import pytest
 import scipy.stats
 
 import dcontrol as dc
-from dcontrol.policies.sketch import Sketch
+from dcontrol.policies.vision.surrogate import Surrogate
 from plants import pixel_pendulum
 
 
@@ -22,8 +22,8 @@ def policy(task):
 
 
 def test_the_distractor_is_no_reading(task, policy):
-    assert policy.frame.outputs == ("angle",)
-    assert Sketch.of(task).scenery.tolist() == [False, False, True, True]
+    assert policy.scaling.outputs == ("angle",)
+    assert Surrogate.of(task).distractors.tolist() == [False, False, True, True]
     np.testing.assert_allclose(policy.sensed(task.goal.y), 0, atol=1e-6)
     x = np.array([1e-3, 0, 1e-3, -1e-3])
     np.testing.assert_allclose(policy.sensed(task.plant.observe(x)), 1e-3, rtol=0.02)
@@ -32,10 +32,12 @@ def test_the_distractor_is_no_reading(task, policy):
 def test_the_verdict_is_that_of_the_true_loop(task, policy):
     found = dc.margins(task, policy)
     assert found.stable
-    # The policy sees the plant through its lens alone, so a weaker lens lowers the loop's gain.
+    # The policy sees the plant through its extractor alone, so a weaker extractor lowers the loop's gain.
     for factor, stable in [(1.05 * found.gain[0], True), (0.95 * found.gain[0], False)]:
-        lens = policy.lens
-        weaker = policy.with_lens(type(lens)(lens.trunk, factor * lens.top, lens.camera))
+        extractor = policy.extractor
+        weaker = policy.with_extractor(
+            type(extractor)(extractor.trunk, factor * extractor.top, extractor.signals)
+        )
         assert dc.margins(task, weaker).stable == stable
     pixels = found.outputs
     assert tuple(pixel.name for pixel in pixels) == task.plant.outputs

@@ -1,0 +1,1 @@
+"""The verdict on a loop, and its gain, phase, delay and disk margins."""

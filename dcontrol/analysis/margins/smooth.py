@@ -1,0 +1,145 @@
+"""Margins that can be differentiated, and their shortfall from what is required.
+
+Crossings are bracketed on a grid that has a point at each pole, then solved for by Newton's method,
+whose last step carries the derivative. A grid can miss what `margins` finds, so `margins` has the
+last word.
+"""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from ...linear.dense import product
+from ...linear.spectra import spectral_radius
+from ...model.plant import Plant
+from ...runtime.arrays import Array
+from ..linearization import Linearized, acting
+from .disk import quick_bound
+
+_GRID = np.pi * np.concatenate(
+    [np.geomspace(1e-5, 0.1, 56, endpoint=False), np.linspace(0.1, 0.999, 32)]
+)
+
+
+class AtInputs(NamedTuple):
+    """The closed loop M from an addition to the inputs to the inputs themselves."""
+
+    A: Array
+    B: Array
+    C: Array
+
+    @staticmethod
+    def of(plant: Plant, local: Linearized) -> "AtInputs":
+        size, m, J = len(local.after.vector), len(plant.inputs), local.jacobian
+        keep = acting(
+            plant, lax.stop_gradient(local._replace(after=local.after._replace(rest=None)))
+        )
+        A = jnp.where(keep[:, None] & keep[None], J[:size, :size], 0)
+        return AtInputs(
+            A, J[:size, size : size + m], jnp.where(keep[None], J[size : size + m, :size], 0)
+        )
+
+    def at(self, angle: Array) -> Array:
+        """M at z = exp(j angle)."""
+        eye = jnp.eye(len(self.A), dtype=self.A.dtype)
+        shifted = jnp.expm1(1j * angle) * eye - (self.A - eye)
+        return product(
+            self.C.astype(shifted.dtype), jnp.linalg.solve(shifted, self.B.astype(shifted.dtype))
+        )
+
+
+def _lag(M: Array) -> Array:
+    """The phase lag that destabilises, at a frequency where the loop's gain is 1."""
+    return jnp.angle(M / (1 + M))
+
+
+def _decibels(M: Array) -> Array:
+    """The change of gain that destabilises, at a frequency where M is real; inf if none does."""
+    factor = 1 + 1 / jnp.where(M.real == 0, -1, M.real)
+    return jnp.where(factor > 1e-4, 20 * jnp.log10(jnp.maximum(factor, 1e-4)), jnp.inf)
+
+
+def _least(loop: AtInputs, grid: Array, values: Array, i: Any, zero: Any, margin: Any) -> Array:
+    """The least `margin(M, angle)` of input i among the angles where `zero(M)` vanishes."""
+    sides, fixed = zero(values), lax.stop_gradient(loop)
+    crosses = (sides[:-1] > 0) != (sides[1:] > 0)
+    share = sides[:-1] / jnp.where(crosses, sides[:-1] - sides[1:], 1)
+    angles = grid[:-1] + share * jnp.diff(grid)
+    rough = jnp.where(crosses, margin(values[:-1] + share * jnp.diff(values), angles), jnp.inf)
+    k = jnp.argmin(rough)
+
+    def newton(loop: AtInputs, angle: Array) -> Array:
+        value, slope = jax.jvp(lambda a: zero(loop.at(a)[i, i]), (angle,), (jnp.ones_like(angle),))
+        return angle - value / jnp.where(slope == 0, jnp.inf, slope)
+
+    def refine(_: int, angle: Array) -> Array:
+        return jnp.clip(newton(fixed, angle), grid[k], grid[k + 1])
+
+    angle = newton(loop, lax.fori_loop(0, 4, refine, jnp.clip(angles[k], grid[k], grid[k + 1])))
+    return jnp.where(jnp.isfinite(rough[k]), margin(loop.at(angle)[i, i], angle), jnp.inf)
+
+
+def smooth_margins(loop: AtInputs, dt: float, names: Any) -> dict[str, Array]:
+    """The named margins of a stable loop: for each input and direction, or the one disk margin."""
+    fixed, m = lax.stop_gradient(loop), loop.B.shape[1]
+    at_poles = jnp.abs(jnp.angle(jnp.linalg.eigvals(jnp.nan_to_num(fixed.A))))
+    grid = _GRID.astype(loop.A.dtype)
+    grid = jnp.sort(jnp.concatenate([grid, jnp.clip(at_poles, grid[0], grid[-1])]))
+    values = lax.map(fixed.at, grid)  # Not vmap: see `cores.may_share`.
+    ends = lax.map(lambda a: jnp.diag(loop.at(a)), jnp.array([0, np.pi], grid.dtype))
+
+    def each(zero: Any, margin: Any) -> Array:
+        def one(i: Array) -> Array:
+            return _least(loop, grid, values[:, i, i], i, zero, margin)
+
+        return lax.map(one, jnp.arange(m))
+
+    def gain(sign: int) -> Array:
+        def margin(M: Array, _: Any) -> Array:
+            change = sign * _decibels(M)
+            return jnp.where(change > 0, change, jnp.inf)
+
+        return jnp.minimum(each(jnp.imag, margin), margin(ends, None).min(0))
+
+    def unit(M: Array) -> Array:
+        return M.real + 0.5
+
+    found = {}
+    if "gain_db" in names:
+        found["gain_db"] = jnp.concatenate([gain(1), gain(-1)])
+    if "phase_deg" in names:
+        found["phase_deg"] = each(unit, lambda M, _: jnp.degrees(jnp.abs(_lag(M))))
+    if "delay" in names:
+        delay = each(unit, lambda M, angle: _lag(M) % (2 * np.pi) / angle * dt)
+        found["delay"] = jnp.where(unit(ends[1]) < 0, jnp.minimum(delay, dt), delay)
+    if "disk" in names:
+        half = jnp.eye(m, dtype=grid.dtype)[None] / 2
+
+        def zoom(_: int, bracket: Array) -> Array:
+            finer = jnp.linspace(bracket[0], bracket[1], 9)
+            k = jnp.argmax(quick_bound(lax.map(fixed.at, finer) + half))
+            return finer[jnp.clip(k + jnp.array([-1, 1]), 0, 8)]
+
+        best = grid[jnp.argmax(quick_bound(values + half))]
+        around = [jnp.where(grid < best, grid, 0).max(), jnp.where(grid > best, grid, np.pi).min()]
+        place = lax.fori_loop(
+            0, 4 if grid.dtype == np.float32 else 9, zoom, jnp.stack(around)
+        ).mean()
+        found["disk"] = 1 / quick_bound(loop.at(place)[None] + half)
+    return found
+
+
+def shortfalls(loop: AtInputs, dt: float, required: Mapping[str, Any]) -> Array:
+    """For each margin, the share of the requirement that is missing: all of it, if unstable."""
+    stable = lax.stop_gradient(spectral_radius(loop.A)) < 1
+    # An unstable loop's crossings mean nothing, and one on the boundary has no finite response.
+    safe = loop._replace(A=jnp.where(stable, loop.A, 0))
+    missing = [
+        jnp.maximum(0, 1 - jnp.minimum(margin, 2 * required[name]) / required[name])
+        for name, margin in smooth_margins(safe, dt, required).items()
+    ]
+    return jnp.where(stable, jnp.concatenate([jnp.zeros(0, loop.A.dtype), *missing]), 1)

@@ -1,0 +1,1 @@
+"""Other libraries' objects, to and from ours."""

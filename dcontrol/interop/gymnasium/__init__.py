@@ -1,0 +1,1 @@
+"""Tasks as Gymnasium environments, and learning from those."""

@@ -1,0 +1,31 @@
+"""A task as a Gymnasium environment."""
+
+from collections.abc import Callable
+from typing import Any
+
+from ...errors import InputError
+from ...model.task import Task
+from ...runtime import forking
+from .extra import gymnasium
+
+
+def to_gymnasium(task: Task, *, terminate: Callable[[Any], Any] | None = None) -> Any:
+    """An environment whose observation is the measured output and whose reward is minus the cost.
+
+    An episode is truncated after the task's horizon. It terminates only if the state diverges or
+    `terminate(x)` is true. Starts, noise, delay, `vary` and `references` are the task's. With
+    `references`, the observation is the output followed by the episode's reference.
+
+    `reset(options={"x0": state})` sets the start. `info["state"]` is the plant's state.
+
+    It runs under `AsyncVectorEnv` with every start method.
+    """
+    gymnasium("to_gymnasium")
+    forking.require_threads()
+    if not isinstance(task, Task):
+        raise InputError(f"`task` must be a dc.Task, not a {type(task).__name__}.")
+    if terminate is not None and not callable(terminate):
+        raise InputError("`terminate` must be a function of the state.")
+    from .task_environment import TaskEnvironment
+
+    return TaskEnvironment(task, terminate)

@@ -1,0 +1,1 @@
+"""The latent LQR: its encoders, its model, and the coordinates in which it is trained."""

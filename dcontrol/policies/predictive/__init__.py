@@ -1,0 +1,1 @@
+"""Controllers that solve an optimal control problem at each sample."""

@@ -1,0 +1,263 @@
+"""What the controllers that plan on a plant's model share: estimate, target, plan, act."""
+
+import abc
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ...errors import InputError
+from ...estimation.disturbed import Disturbed
+from ...estimation.estimator import Estimate, Estimator
+from ...linear.factors import times
+from ...model import sampled
+from ...model.plant import Plant
+from ...model.policy import Goal, Policy
+from ...model.signals import wrap
+from ...model.task import Task
+from ...planning.ilqr import Status
+from ...planning.problem import ControlProblem, Plan, TerminalLaw
+from ...planning.receding import Outcome, Planner
+from ...runtime import checks
+from ...runtime.arrays import Array, cast, is_concrete, is_eager
+from ...runtime.jit import jit
+from ...runtime.precision import precise
+from ...runtime.trees import changed
+from ...solvers import roots
+from .design import GoalRegulator, as_vector, design, planning_plant
+
+
+class PlanningState(NamedTuple):
+    """`seen` is what the policy knows of the plant, and `u` is its last input."""
+
+    seen: Any
+    outcome: Outcome
+    u: Array
+
+    @property
+    def status(self) -> Any:
+        """How the last solve ended: 0 converged, 1 unfinished, 2 failed."""
+        status = self.outcome.status
+        return Status(int(status)) if is_concrete(status) and not np.ndim(status) else status
+
+    @property
+    def ok(self) -> Array:
+        """Whether the last solve gave a plan."""
+        return self.outcome.status != Status.FAILED.value
+
+    @property
+    def iterations(self) -> Array:
+        return self.outcome.iterations
+
+    @property
+    def plan(self) -> Plan | None:
+        """The predicted states `.x` and inputs `.u`."""
+        return self.outcome.plan
+
+
+class SteadyTarget(NamedTuple):
+    """The equilibrium at which the disturbed model meets the reference."""
+
+    x: Array
+    u: Array
+    y: Array
+    reference: Array | None
+
+
+class Predictive(Policy[PlanningState]):
+    plant: eqx.AbstractVar[Plant]
+    regulator: eqx.AbstractVar[GoalRegulator]
+    estimator: eqx.AbstractVar[Estimator]
+    planner: eqx.AbstractVar[Planner]
+    goal: eqx.AbstractVar[Goal | None]
+
+    @property
+    def dt(self) -> float:
+        return self.plant.dt
+
+    @property
+    def horizon(self) -> int:
+        return self.planner.horizon
+
+    @property
+    def inputs(self) -> tuple[str, ...]:
+        return self.plant.inputs
+
+    @property
+    def outputs(self) -> tuple[str, ...]:
+        return self.plant.outputs
+
+    @property
+    def limits(self) -> tuple[np.ndarray, np.ndarray]:
+        return self.plant.input_limits
+
+    @property
+    def angles(self) -> np.ndarray:
+        return self.plant.signals.output_angles
+
+    @abc.abstractmethod
+    def problem(self, model: Disturbed, estimate: Estimate, target: SteadyTarget) -> ControlProblem:
+        """What to solve at this sample. The plant's inputs come first among the problem's."""
+
+    @property
+    @abc.abstractmethod
+    def sizes(self) -> tuple[int, int]:
+        """How many inputs and constraints that problem has."""
+
+    def converged(self) -> "Predictive":
+        return changed(self, planner=self.planner.converged())
+
+    def export_obstacle(self) -> str:
+        return not_exportable(self, "runs a solver")
+
+    @precise
+    def init(self, y: Any) -> PlanningState:
+        return _init(self, signal(y, self.plant.outputs, "y"))
+
+    def step(
+        self, state: PlanningState, y: Any, reference: Any = None, applied: Any = None
+    ) -> tuple[PlanningState, Array]:
+        outputs, inputs = self.plant.outputs, self.plant.inputs
+        given = signal(reference, outputs, "reference"), signal(applied, inputs, "applied")
+        return _step(self, state, signal(y, outputs, "y"), *given)
+
+    def state_angles(self) -> np.ndarray:
+        """Which of the planner's states are angles."""
+        signals = self.plant.signals
+        return np.pad(signals.state_angles, (0, signals.held * len(signals.inputs)))
+
+    def to_go(self, z: Array, target: SteadyTarget, weight: Array) -> tuple[Array, Array]:
+        """`e'weight e` and e, for the error e of z, bent so that both are smooth in its angles."""
+        error = z - as_vector(sampled.steady(self.plant, target.x, target.u))
+        angles, near = self.state_angles(), error
+        if angles.any():
+            near = jnp.where(angles, jnp.sin(error), error)
+        total = jnp.sum(near * times(weight, near))
+        if angles.any():
+            total += jnp.sum(jnp.where(angles, jnp.diagonal(weight) * (1 - jnp.cos(error)) ** 2, 0))
+        return total, near
+
+    def __repr__(self) -> str:
+        return (
+            f"{type(self).__name__}(horizon={self.horizon}, dt={self.dt:g}, "
+            f"outputs={self.plant.outputs}, inputs={self.plant.inputs})"
+        )
+
+
+@precise
+def common_fields(task: Any, horizon: int, offset_free: bool) -> dict[str, Any]:
+    """The fields of `Predictive`, but for its planner."""
+    size = len(task.plant.states) + (1 + task.plant.signals.held) * len(task.plant.inputs)
+    checks.fits(10 * horizon * size**2, f"A plan of {horizon} steps", "Shorten `horizon`.")
+    plant = planning_plant(task, horizon)
+    regulator, estimator = design(changed(task, plant=plant), offset_free)
+    place = (task.goal.x, task.goal.u, task.goal.y)
+    goal = Goal(*map(np.asarray, place), states=plant.states) if is_concrete(place) else None
+    return {"plant": plant, "regulator": regulator, "estimator": estimator, "goal": goal}
+
+
+def not_exportable(policy: Policy, reason: str) -> str:
+    return (
+        f"{type(policy).__name__} {reason} at each sample, and cannot be exported to C. "
+        "Train a LatentLQR on its task, and export that."
+    )
+
+
+def check_task(task: Any) -> Task:
+    if not isinstance(task, Task):
+        raise InputError(f"`task` must be a dc.Task, not a {type(task).__name__}.")
+    return task
+
+
+def require_regulator(task: Task, regulator: GoalRegulator, otherwise: str) -> None:
+    """Raise, if that can be known now, unless an LQR holds the task's goal."""
+    if is_eager() and not (task.goal.ok and regulator.ok):
+        cause = "be stabilised" if task.goal.ok else "be held by any input within the limits"
+        raise InputError(
+            f"The task's goal, x = {task.goal.x}, cannot {cause}, so it has no Riccati terminal "
+            f"cost. Give the task another `goal`{otherwise}."
+        )
+
+
+def signal(value: Any, names: tuple[str, ...] | None, argument: str) -> Any:
+    """A vector, for these signals if they are given; or None. Called eagerly, it is float64."""
+    if value is None:
+        return None
+    value = np.asarray(value, float) if is_eager() else jnp.asarray(value) * 1.0
+    if names and value.shape != (len(names),) and (value.shape, len(names)) != ((), 1):
+        raise InputError(f"`{argument}` must hold {names}, but has shape {value.shape}.")
+    return value.reshape(-1)
+
+
+def last_applied(own: Array, applied: Array | None) -> Array:
+    """The input of the last sample: the policy's own, where it is not told another."""
+    return own if applied is None else jnp.where(jnp.isfinite(applied), applied, own)
+
+
+@jit(brief=True)
+def _init(policy: Predictive, y: Array) -> PlanningState:
+    policy = cast(policy, y.dtype)
+    plant, planner = policy.plant, policy.planner
+    u = plant.limit(jnp.asarray(policy.regulator.u))
+    estimate = policy.estimator.init(plant, y, u)
+    if not planner.warm:  # The loop is to be analysed as it runs, not as it starts.
+        estimate = estimate._replace(begun=jnp.array(True))
+    return PlanningState(
+        estimate, planner.blank(len(policy.regulator.P), *policy.sizes, y.dtype), u
+    )
+
+
+@jit(packed=True)
+def _step(
+    policy: Predictive, state: PlanningState, y: Array, reference: Any, applied: Any
+) -> tuple[PlanningState, Array]:
+    policy, state, reference, applied = cast((policy, state, reference, applied), y.dtype)
+    plant, regulator = policy.plant, policy.regulator
+    last = last_applied(state.u, applied)
+    estimate = policy.estimator.update(plant, state.seen, plant.limit(last), y)
+    model = policy.estimator.model(plant, estimate.mean)
+    target = _steady_target(model, regulator, reference)
+    problem, extra = policy.problem(model, estimate, target), policy.sizes[0] - len(last)
+    rest = TerminalLaw(
+        as_vector(sampled.steady(plant, target.x, target.u)),
+        jnp.pad(target.u, (0, extra)),
+        jnp.pad(-regulator.K, ((0, extra), (0, 0))),
+        jnp.asarray(policy.state_angles()),
+    )
+    outcome, u = policy.planner.replan(problem, state.outcome, rest, last)
+    return PlanningState(estimate, outcome, plant.limit(u)), plant.limit(u)
+
+
+def _steady_target(
+    model: Disturbed, regulator: GoalRegulator, reference: Array | None
+) -> SteadyTarget:
+    if reference is None and model.offsets is None:
+        return SteadyTarget(regulator.x, regulator.u, regulator.y, None)
+    plant, n = model.plant, len(regulator.x)
+    wanted = regulator.y if reference is None else reference
+    wanted = jnp.where(jnp.isfinite(wanted), wanted, regulator.y)
+    scale = jnp.concatenate([regulator.x_scale[:n], regulator.u_scale])
+
+    def missed(y: Array) -> Array:
+        return times(regulator.held, wrap(y - wanted, plant.signals.output_angles))
+
+    def residual(point: Array) -> Array:
+        state = sampled.steady(plant, point[:n], point[n:])
+        moved = wrap(model.advance(state, point[n:]).x - state.x, plant.signals.state_angles)
+        return jnp.concatenate([moved, missed(model.measure(state))])
+
+    def noise(point: Array) -> Array:
+        sizes = jax.lax.stop_gradient((scale[:n], jnp.abs(regulator.held) @ jnp.abs(wanted) + 1))
+        return jnp.concatenate([jnp.abs(point[:n]) + sizes[0], sizes[1]])
+
+    guess = jnp.concatenate([regulator.x, regulator.u]) - times(
+        regulator.moves, missed(regulator.y)
+    )
+    start, units = jax.lax.stop_gradient((guess, scale))
+    point, found, J = roots.newton(roots.frozen(residual, start), start, scale=units, noise=noise)
+    point = roots.implicit(residual, jnp.where(found, point, start), J, units)
+    point = jnp.where(found, point, guess)
+    y = model.measure(sampled.steady(plant, point[:n], point[n:]))
+    return SteadyTarget(point[:n], point[n:], y, wanted)

@@ -1,0 +1,1 @@
+"""Hold users' functions as they were when they were given."""

@@ -1,0 +1,1 @@
+"""Roots, least squares and stochastic gradient descent."""

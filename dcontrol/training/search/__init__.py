@@ -1,0 +1,1 @@
+"""The search over several candidates, each of which descends the same losses."""

@@ -1,0 +1,92 @@
+"""Between epochs: judge the policy on fixed episodes, and draw the next epoch's data."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import PyTree
+
+from .. import tuning
+from ..model.policy import Policy
+from ..model.task import Task
+from ..model.training_hooks import Parametrization
+from ..runtime.arrays import Array, Scalar
+from ..runtime.jit import jit
+from ..runtime.trees import take
+from ..simulation.evaluate import settled
+from ..simulation.program import stage_cost
+from ..simulation.rollout import Transition, noise, rollout
+from . import sampling
+from .problem import TrainingProblem
+from .sampling import Batches, Draws
+
+
+class Validation(NamedTuple):
+    """How a policy does. The last three are shares of episodes: see `TrainingProblem`."""
+
+    cost: Array
+    scores: Array
+    ok: Array
+    user_loss: Scalar
+    settled: Array
+    close: Array
+    arrived: Array
+
+
+@jit
+def validate(
+    problem: TrainingProblem, parameters: Parametrization, draws: Draws, spread: Scalar
+) -> tuple[Policy, Validation, Batches]:
+    """The policy, how it does, and data from more episodes with noise on their inputs."""
+    task, dtype, steps = problem.task, problem.dtype, problem.task.horizon
+    policy, count = parameters.assembled(), tuning.VALIDATION
+    rows = jnp.concatenate([jnp.arange(count), draws.explored])
+    episodes, targets = take((problem.episodes, problem.targets), rows)
+    exploration = jnp.pad(
+        draws.exploration * problem.u_scale[None, None], ((count, 0), (0, 0), (0, 0))
+    )
+    external = noise(task.plant, jax.random.key(0), len(rows), steps, dtype)
+    external = jax.tree.map(lambda a: a * draws.noise_level if a.dtype == dtype else a, external)
+
+    def record(now: Transition) -> PyTree:
+        own = parameters.recorded(now.before.policy, now.sample.measured)
+        return now.after.plant.x, now.sample.u, stage_cost(task, now), now.alive, own
+
+    result = rollout(
+        task.plant,
+        problem.runnable(policy),
+        episodes,
+        external._replace(exploration=exploration),
+        steps=steps,
+        held=task.goal.u,
+        score=problem.score,
+        record=record,
+        extra=targets,
+        bound=problem.in_range,
+    )
+    x, u, cost, alive, own = result.records
+    x, ok = jnp.concatenate([episodes.x0[:, None], x], 1), result.ok[:count]
+    tolerances = (problem.tolerance, problem.close, jnp.maximum(problem.close, problem.slack))
+    shares = (settled(task, x[:count], targets.x[:count], ok, t).mean() for t in tolerances)
+    mean = jnp.where(alive, cost, 0)[:count].sum(1).mean()
+    validation = Validation(mean, result.total[:count], ok, problem.user_loss(policy), *shares)
+
+    explored = take((x, u, cost, alive, own, episodes.reference), slice(count, None))
+    (x, u, cost, alive, own, reference), segments = explored, None
+    if parameters.model is not None and steps > tuning.SEGMENT_LENGTH:
+        sent = jnp.concatenate([jnp.broadcast_to(task.goal.u, u[:, :1].shape), u], 1)
+        segments = sampling.segments(draws.segments, *own, sent, cost, alive, reference)
+    x, u = take((x, jnp.nan_to_num(u)), (draws.episode, draws.time))
+    episodes, targets = sampling.starts(problem, draws, rows, result.total, x, spread)
+    visited = (x[:, : tuning.FAST_MODE_POINTS], u[:, : tuning.FAST_MODE_POINTS])
+    return policy, validation, Batches(episodes, targets, visited, segments)
+
+
+def memory_needed(task: Task, policy: Policy, parameters: Parametrization) -> float:
+    """About how many bytes the records of two validations side by side take, with their copies."""
+    y = jax.ShapeDtypeStruct((len(task.plant.outputs),), jnp.float32)
+    own = jax.eval_shape(lambda y: parameters.recorded(policy.init(y), y), y)
+    size = (
+        len(task.plant.states + task.plant.inputs) + 2 + sum(a.size for a in jax.tree.leaves(own))
+    )
+    return 16.0 * size * task.horizon * (tuning.VALIDATION + tuning.EXPLORATION)
