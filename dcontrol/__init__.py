@@ -13,7 +13,7 @@ __all__ = [  # noqa: F405, RUF022
     # Plants and tasks
     "Plant", "continuous", "discrete", "trim", "linearize", "local_jacobians", "Task", "uniform",
     # Policies and simulation
-    "Policy", "LatentLQR", "encoders", "MLP", "PID", "WithDerivative", "self_contained",
+    "Policy", "LatentLQR", "encoders", "MLP", "PID", "WithDerivative",
     "MPC", "LatentMPC", "InferenceControl", "DirectControl", "Status", "plan_on_grid",
     "simulate", "compile", "evaluate", "train",
     # Working from data

@@ -1,6 +1,9 @@
 """The errors that eager calls raise. Each message names the cause and the next step."""
 
-from typing import Any
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from .training.run import Run
 
 
 class Error(Exception):
@@ -26,7 +29,7 @@ class ArchiveError(Error):
 class TrainingError(Error):
     """Training did not reach an acceptable policy. `run` holds what it did reach."""
 
-    def __init__(self, message: str, run: Any = None) -> None:
+    def __init__(self, message: str, run: "Run | list[Run] | None" = None) -> None:
         super().__init__(message)
         self.run = run
 
@@ -34,6 +37,6 @@ class TrainingError(Error):
 class Interrupted(KeyboardInterrupt):
     """Ctrl-C stopped training. `run` holds the best policy so far, which may not be acceptable."""
 
-    def __init__(self, run: Any) -> None:
+    def __init__(self, run: "Run | list[Run]") -> None:
         super().__init__("Training was interrupted. This exception's `run` holds the best so far.")
         self.run = run

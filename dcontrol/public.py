@@ -51,7 +51,6 @@ from .policies.pid import PID
 from .policies.predictive.inference import InferenceControl
 from .policies.predictive.latent_mpc import LatentMPC
 from .policies.predictive.mpc import MPC
-from .runtime.registry import self_contained
 from .simulation.evaluate import evaluate
 from .simulation.program import compile
 from .simulation.simulate import simulate

@@ -14,7 +14,16 @@ jax.config.update("jax_numpy_rank_promotion", "raise")
 
 def _needs_optimisation(item):
     """The tests that train, and those of the compiler's own arithmetic."""
-    names = ("README.md", "training.md", "test_train", "test_long_runs", "test_cli", "test_sine")
+    names = (
+        "README.md",
+        "training.md",
+        "test_train",
+        "test_policy_kinds",
+        "test_extending",
+        "test_long_runs",
+        "test_cli",
+        "test_sine",
+    )
     return any(name in item.nodeid for name in names)
 
 

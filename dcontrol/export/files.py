@@ -14,7 +14,7 @@ from ..errors import InputError
 from ..io.atomic import write_together
 from ..model.plant import Plant
 from ..model.user_policy import PolicyLike, adopted
-from .interface import exported
+from .interface import Exported
 from .program import program
 from .self_test import RUNS, STEPS, recorded
 
@@ -69,11 +69,17 @@ def export_c(
     if obstacle := policy.export_obstacle():
         raise InputError(obstacle)
     with jax.enable_x64(False):
-        face = exported(policy, plant)
-    code = program(face)
+        exported = Exported.of(policy, plant)
+    code = program(exported)
     bodies = [body for i, body in enumerate(code.steps) if code.steps.index(body) == i]
-    values = {"name": name, "NAME": name.upper(), "face": face, "program": code, "bodies": bodies}
-    values |= {"recorded": recorded(face), "runs": RUNS, "steps": STEPS}
+    values = {
+        "name": name,
+        "NAME": name.upper(),
+        "exported": exported,
+        "program": code,
+        "bodies": bodies,
+    }
+    values |= {"recorded": recorded(exported), "runs": RUNS, "steps": STEPS}
     sources = {f"{name}.h": "header.h", f"{name}.c": "source.c", f"{name}_test.c": "test.c"}
     files = {
         Path(folder, file): _templates().get_template(f"{template}.jinja").render(values)

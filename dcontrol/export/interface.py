@@ -30,6 +30,31 @@ class Exported(NamedTuple):
     u: np.ndarray
     y_scale: np.ndarray
 
+    @staticmethod
+    def of(policy: Policy, plant: Plant | None) -> "Exported":
+        own = policy.interface()
+        dt, outputs, inputs, goal = own.dt, own.outputs, own.inputs, own.goal
+        if plant is not None:
+            dt, outputs, inputs = plant.dt, plant.outputs, plant.inputs
+        elif not (isinstance(outputs, tuple) and isinstance(inputs, tuple)):
+            p, m = _sizes(as_given(policy))
+            outputs, inputs = signals.names(p, "outputs", "y"), signals.names(m, "inputs", "u")
+        low, high = signals.limits(own.limits, len(inputs), "limits")
+        if plant is not None:
+            low, high = (
+                np.maximum(low, plant.input_limits[0]),
+                np.minimum(high, plant.input_limits[1]),
+            )
+        y, u = (np.zeros(len(outputs)), np.zeros(len(inputs))) if goal is None else (goal.y, goal.u)
+        sizes = len(outputs), len(inputs)
+        runnable = (
+            snapshot_of(policy.prepared(), *sizes) if plant is None else as_policy(policy, plant)
+        )
+        if isinstance(policy, FaultTolerant):
+            u = np.asarray(policy.last_input(policy.init(y.astype(np.float32))), float)
+        scale = np.ones(len(outputs)) if own.output_scale is None else own.output_scale
+        return Exported(runnable, dt, outputs, inputs, low, high, y, np.clip(u, low, high), scale)
+
 
 def _sizes(policy: PolicyLike) -> tuple[int, int]:
     """The fewest outputs that the policy works on, if one more would not change it; its inputs."""
@@ -50,23 +75,3 @@ def _sizes(policy: PolicyLike) -> tuple[int, int]:
     if wider.out_avals[0].size == count and reaches(wider)[0, 1]:
         raise InputError("The policy does not show how many outputs it takes. Pass `plant`.")
     return size, count
-
-
-def exported(policy: Policy, plant: Plant | None) -> Exported:
-    own = policy.interface()
-    dt, outputs, inputs, goal = own.dt, own.outputs, own.inputs, own.goal
-    if plant is not None:
-        dt, outputs, inputs = plant.dt, plant.outputs, plant.inputs
-    elif not (isinstance(outputs, tuple) and isinstance(inputs, tuple)):
-        p, m = _sizes(as_given(policy))
-        outputs, inputs = signals.names(p, "outputs", "y"), signals.names(m, "inputs", "u")
-    low, high = signals.limits(own.limits, len(inputs), "limits")
-    if plant is not None:
-        low, high = np.maximum(low, plant.input_limits[0]), np.minimum(high, plant.input_limits[1])
-    y, u = (np.zeros(len(outputs)), np.zeros(len(inputs))) if goal is None else (goal.y, goal.u)
-    sizes = len(outputs), len(inputs)
-    runnable = snapshot_of(policy.prepared(), *sizes) if plant is None else as_policy(policy, plant)
-    if isinstance(policy, FaultTolerant):
-        u = np.asarray(policy.last_input(policy.init(y.astype(np.float32))), float)
-    scale = np.ones(len(outputs)) if own.output_scale is None else own.output_scale
-    return Exported(runnable, dt, outputs, inputs, low, high, y, np.clip(u, low, high), scale)

@@ -47,38 +47,38 @@ class Memory(NamedTuple):
     sent: Array
 
 
-def first_memory(face: Exported, y: Array) -> Memory:
+def first_memory(exported: Exported, y: Array) -> Memory:
     """The memory before the first step, in the precision of `y`."""
 
     def strong(leaf: Array) -> Array:
         dtype = jnp.asarray(leaf).dtype
         return jnp.asarray(leaf, y.dtype if dtype == np.float32 else dtype)
 
-    state = cast(face.policy, y.dtype).init(y)
-    return Memory(jax.tree.map(strong, state), jnp.asarray(face.u.astype(y.dtype)))
+    state = cast(exported.policy, y.dtype).init(y)
+    return Memory(jax.tree.map(strong, state), jnp.asarray(exported.u.astype(y.dtype)))
 
 
 def limited_step(
-    face: Exported, memory: Memory, y: Array, reference: Array | None, applied: Array | None
+    exported: Exported, memory: Memory, y: Array, reference: Array | None, applied: Array | None
 ) -> tuple[Memory, Array]:
-    if "reference" not in keywords_of(source_of(face.policy)):
+    if "reference" not in keywords_of(source_of(exported.policy)):
         reference = None
     if applied is not None:
         # This gives an input that was applied as sent its low word back. Anti-windup would
         # otherwise take the rounding for an override, and undo each small step of an integral.
         applied = jnp.where(applied == memory.sent, memory.sent, applied)
-    after, u = control_law(cast(face.policy, y.dtype))(memory.state, y, reference, applied)
+    after, u = control_law(cast(exported.policy, y.dtype))(memory.state, y, reference, applied)
     after = jax.tree.map(lambda new, old: jnp.asarray(new, old.dtype), after, memory.state)
-    u = clip(jnp.asarray(u, y.dtype).reshape(len(face.inputs)), face.low, face.high)
+    u = clip(jnp.asarray(u, y.dtype).reshape(len(exported.inputs)), exported.low, exported.high)
     return Memory(after, u), u
 
 
-def finest_precision(face: Exported) -> type:
+def finest_precision(exported: Exported) -> type:
     """float64, unless the policy insists on a state in float32."""
-    y = jax.ShapeDtypeStruct((len(face.outputs),), np.float64)
+    y = jax.ShapeDtypeStruct((len(exported.outputs),), np.float64)
     try:
         with jax.enable_x64(True):
-            jax.eval_shape(lambda y: limited_step(face, first_memory(face, y), y, None, None), y)
+            jax.eval_shape(lambda y: limited_step(exported, first_memory(exported, y), y, None, None), y)
     except (TypeError, InputError):
         return np.float32
     return np.float64
@@ -96,10 +96,10 @@ def _parts(argument: Node) -> Sequence[Node]:
     return argument.args or [argument]
 
 
-def _lowered(face: Exported, dtype: type) -> _Lowered:
+def _lowered(exported: Exported, dtype: type) -> _Lowered:
     lowering = Expansion()
-    y, u = (jax.ShapeDtypeStruct((len(names),), dtype) for names in (face.outputs, face.inputs))
-    starting, memory = jax.make_jaxpr(lambda y: first_memory(face, y), return_shape=True)(y)
+    y, u = (jax.ShapeDtypeStruct((len(names),), dtype) for names in (exported.outputs, exported.inputs))
+    starting, memory = jax.make_jaxpr(lambda y: first_memory(exported, y), return_shape=True)(y)
     names: dict[Node, str] = {}
 
     def argument(name: str, like: jax.ShapeDtypeStruct) -> Node:
@@ -112,7 +112,7 @@ def _lowered(face: Exported, dtype: type) -> _Lowered:
     results = [lowering.call(starting, [measured])]
     for extras in itertools.product((None, reference), (None, applied)):
         examples = [like if extra else None for extra, like in zip(extras, (y, u), strict=True)]
-        closed = jax.make_jaxpr(lambda *args: limited_step(face, *args))(memory, y, *examples)
+        closed = jax.make_jaxpr(lambda *args: limited_step(exported, *args))(memory, y, *examples)
         results.append(lowering.call(closed, [*held, measured, *filter(None, extras)]))
     return _Lowered(names, held, results)
 
@@ -128,12 +128,12 @@ def _live(held: Sequence[Node], steps: Sequence[Sequence[Node]]) -> list[int]:
         live = found
 
 
-def program(face: Exported) -> CFunctions:
-    finest = finest_precision(face)
+def program(exported: Exported) -> CFunctions:
+    finest = finest_precision(exported)
     with jax.enable_x64(finest is np.float64):
-        twins = _lowered(face, finest).results
+        twins = _lowered(exported, finest).results
     with jax.enable_x64(False):
-        names, held, results = _lowered(face, np.float32)
+        names, held, results = _lowered(exported, np.float32)
         live = _live(held, results[1:])
         # Each body's results: the live state, and for a step the input.
         picks = [live, *[[*live, -1]] * (len(results) - 1)]

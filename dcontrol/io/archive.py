@@ -70,8 +70,8 @@ class _Writer:
             for field, name in kind.fields.items()
         }
         node = {"type": kind.name, "fields": fields}
-        parts = parts_of(value, Component) if isinstance(value, Policy) else []
-        if any(has_user_code(part) and not isinstance(part, Policy) for part in parts):
+        encoders = [part for part in parts_of(value, Component) if not isinstance(part, Policy)]
+        if isinstance(value, Policy) and any(map(has_user_code, encoders)):
             # A user's encoder does nothing alone, so the policy round it is recorded.
             node["record"] = self.describe(record_of(value, self._outputs), f"{place}:record")
         return node
@@ -113,7 +113,7 @@ def save(
             f"`policy` is a {type(policy).__name__}. The order is save(policy, path)."
         )
     writer = _Writer(outputs)
-    whole = policy if type(policy) in STORED else adopted(policy)
+    whole = policy if type(policy) in STORED else adopted(policy)  # pyright: ignore[reportArgumentType]
     manifest, arrays = json.dumps(writer.describe(whole, "policy")), writer.arrays
     header = {"manifest": manifest, "sha256": _digest(manifest, arrays)}
     header["dcontrol"] = str(writer.format)
@@ -153,7 +153,7 @@ class _Reader(NamedTuple):
         value = (
             kind.cls(**fields) if issubclass(kind.cls, Constants) else assembled(kind.cls, fields)
         )
-        if "record" in node:
+        if isinstance(value, Policy) and "record" in node:
             check_policy(value, self.build(node["record"]), "encoder")
         return value
 

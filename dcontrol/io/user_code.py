@@ -60,7 +60,7 @@ def own_leaves(own: object, whole: bool = True) -> dict[str, object]:
     }
 
 
-def record_of(value: Any, outputs: int | None) -> CodeRecord | None:
+def record_of(value: UserFunction | Policy, outputs: int | None) -> CodeRecord | None:
     """For a `UserFunction`, or for a policy on so many outputs."""
     if isinstance(value, UserFunction):
         return None if value.snapshot is None else CodeRecord.of(value)
@@ -116,7 +116,7 @@ def _with_leaves(own: object, saved: Mapping[str, object]) -> Any:
     whole = any(map(_is_whole, saved.values()))  # Format 1 holds only the arrays of our policies.
     shapes = [
         {
-            name: np.shape(a) if eqx.is_array(a) else "a policy"
+            name: getattr(a, "shape", "a policy")
             for name, a in each.items()
             if eqx.is_array(a) or _is_whole(a)
         }

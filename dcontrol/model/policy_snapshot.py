@@ -1,10 +1,11 @@
 """Check that a policy fits a plant, and take a snapshot of any user's code in it.
 
-That code is read again at each call of the library, which then runs that snapshot throughout.
+That code is read again at each call of the library, which then runs that snapshot throughout. It is
+traced again unless all its `dependencies` are known, and have stayed the same.
 """
 
 from collections.abc import Callable, Hashable
-from typing import Self
+from typing import Self, TypeVar
 
 import equinox as eqx
 import jax
@@ -14,6 +15,7 @@ from jaxtyping import PyTree
 
 from ..runtime.arrays import Array, ArrayLike, is_eager
 from ..runtime.registry import self_contained
+from ..runtime.user_code.dependencies import dependencies
 from ..runtime.user_code.function import (
     UserFunction,
     check_indices,
@@ -37,6 +39,18 @@ from .user_policy import (
 )
 
 Keywords = tuple[str, ...]
+Steps = tuple[tuple[Keywords, Snapshot], ...]
+T = TypeVar("T")
+
+_KNOWN: dict[Hashable, PyTree] = {}
+"""For some recent policies: their traces, or for self-contained ones that their sizes fit."""
+
+
+def _remember(key: Hashable, value: T) -> T:
+    if len(_KNOWN) > 64:
+        _KNOWN.clear()
+    _KNOWN[key] = value
+    return value
 
 
 @self_contained
@@ -49,41 +63,19 @@ class PolicySnapshot(Policy[PyTree]):
     arrays: list[jax.Array]
     outline: Signature = eqx.field(static=True)
     start: Snapshot | None = eqx.field(static=True)
-    steps: tuple[tuple[Keywords, Snapshot], ...] = eqx.field(static=True)
+    steps: Steps = eqx.field(static=True)
     sizes: tuple[int, int] = eqx.field(static=True)
     mode: Mode = eqx.field(static=True)
 
     @classmethod
     def of(cls, policy: Policy, outputs: int, inputs: int, mode: Mode) -> Self:
-        (arrays, outline), given, y = split(policy), as_given(policy), np.zeros(outputs)
-
-        def step(
-            arrays: list[Array], state: PyTree, y: Array, keywords: dict[str, Array]
-        ) -> tuple[PyTree, Array]:
-            law = control_law(outline.with_arrays(arrays))
-            after, u = law(state, y, keywords.get("reference"), keywords.get("applied"))
-            return after, jnp.asarray(u)
-
-        def init(arrays: list[Array], y: Array) -> PyTree:
-            # A state may start as a plain 0 and become a vector of floats.
-            state = outline.with_arrays(arrays).init(y)
-            later = jax.eval_shape(lambda: step(arrays, state, y, {})[0])
-            return jax.tree.map(_widened, state, later)
-
-        def snapshot(function: Callable[..., PyTree], *args: PyTree) -> Snapshot:
-            return Snapshot.of(function, Signature.of((arrays, *args)), mode)
-
-        with explained("policy", [y]):
-            start = snapshot(init, y) if is_stateful(given) else None
-            state = () if start is None else start.results
-            steps: dict[Keywords, Snapshot] = {(): snapshot(step, state, y, {})}
-            checked_shape(steps[()].results[1], (inputs,), "policy")
-            if mode.only is None:
-                check_indices(lambda y: first_input(given, y), [y])
-        examples, taken = {"reference": y, "applied": np.zeros(inputs)}, keywords_of(given)
-        for names in sorted({taken[:1], taken[1:], taken} - {()}):
-            steps[names] = snapshot(step, state, y, {name: examples[name] for name in names})
-        return cls(arrays, outline, start, tuple(steps.items()), (outputs, inputs), mode)
+        arrays, outline = split(policy)
+        given = split(as_given(policy))[1]
+        reads = dependencies(given.with_arrays([None] * len(arrays)))
+        key = (outline, reads, outputs, inputs, mode, jax.default_matmul_precision.value)
+        if reads is None or (traces := _KNOWN.get(key)) is None:
+            traces = _remember(key, _traces(policy, outputs, inputs, mode))
+        return cls(arrays, outline, traces[0], traces[1], (outputs, inputs), mode)
 
     @property
     def policy(self) -> Policy:
@@ -113,6 +105,38 @@ class PolicySnapshot(Policy[PyTree]):
         if Signature.of(other) == self.outline:
             return self
         return type(self).of(other, *self.sizes, self.mode)
+
+
+def _traces(policy: Policy, outputs: int, inputs: int, mode: Mode) -> tuple[Snapshot | None, Steps]:
+    (arrays, outline), given, y = split(policy), as_given(policy), np.zeros(outputs)
+
+    def step(
+        arrays: list[Array], state: PyTree, y: Array, keywords: dict[str, Array]
+    ) -> tuple[PyTree, Array]:
+        law = control_law(outline.with_arrays(arrays))
+        after, u = law(state, y, keywords.get("reference"), keywords.get("applied"))
+        return after, jnp.asarray(u)
+
+    def init(arrays: list[Array], y: Array) -> PyTree:
+        # A state may start as a plain 0 and become a vector of floats.
+        state = outline.with_arrays(arrays).init(y)
+        later = jax.eval_shape(lambda: step(arrays, state, y, {})[0])
+        return jax.tree.map(_widened, state, later)
+
+    def snapshot(function: Callable[..., PyTree], *args: PyTree) -> Snapshot:
+        return Snapshot.of(function, Signature.of((arrays, *args)), mode)
+
+    with explained("policy", [y]):
+        start = snapshot(init, y) if is_stateful(given) else None
+        state = () if start is None else start.results
+        steps: dict[Keywords, Snapshot] = {(): snapshot(step, state, y, {})}
+        checked_shape(steps[()].results[1], (inputs,), "policy")
+        if mode.only is None:
+            check_indices(lambda y: first_input(given, y), [y])
+    examples, taken = {"reference": y, "applied": np.zeros(inputs)}, keywords_of(given)
+    for names in sorted({taken[:1], taken[1:], taken} - {()}):
+        steps[names] = snapshot(step, state, y, {name: examples[name] for name in names})
+    return start, tuple(steps.items())
 
 
 def _widened(first: ArrayLike, later: jax.ShapeDtypeStruct) -> jax.Array:
@@ -147,17 +171,10 @@ def snapshot_of(policy: Policy, outputs: int, inputs: int, mode: Mode = Mode()) 
 def _check_sizes(policy: Policy, outputs: int, inputs: int, mode: Mode) -> None:
     leaves, structure = jax.tree.flatten(policy)
     key = (structure, tuple(map(np.shape, leaves)), outputs, inputs)
-    if key not in _FITTING:
+    if key not in _KNOWN:
         y = np.zeros(outputs, mode.only or float)
         closed = trace(lambda y: first_input(policy, y), "policy", [y])
-        checked_shape(closed.out_avals[0], (inputs,), "policy")
-        if len(_FITTING) > 100:
-            _FITTING.clear()
-        _FITTING.add(key)
-
-
-_FITTING: set[Hashable] = set()
-"""The outlines of some self-contained policies, with the sizes that they are known to fit."""
+        _remember(key, checked_shape(closed.out_avals[0], (inputs,), "policy"))
 
 
 def source_of(policy: Policy) -> PolicyLike:

@@ -32,7 +32,7 @@ class Segments(NamedTuple):
     y: Float[jax.Array, "*rows length p"]
     applied: Float[jax.Array, "*rows length m"]
     cost: Float[jax.Array, "*rows length"]
-    reference: jax.Array | None
+    reference: Array | None
     weight: Float[jax.Array, "*rows"]
 
 

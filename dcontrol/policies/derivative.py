@@ -74,7 +74,10 @@ class WithDerivative(Unscaled[DerivativeState]):
         if inner is None:
             return self.gain
         shape = max(inner.shape, self.gain.shape, key=len)
-        return sum(g if g.shape == shape else g * np.eye(*shape) for g in (inner, self.gain))
+        first, second = (
+            g if g.shape == shape else g * np.eye(shape[0], shape[1]) for g in (inner, self.gain)
+        )
+        return first + second
 
     def init(self, y: ArrayLike) -> DerivativeState:
         y, goal = as_signal(y), self.interface().goal
@@ -96,7 +99,7 @@ class WithDerivative(Unscaled[DerivativeState]):
         return DerivativeState(inner, y, u), u
 
     def latent(self, state: DerivativeState) -> Array:
-        return self.policy.latent(state.inner)
+        return self.policy.latent(state.inner)  # pyright: ignore[reportAttributeAccessIssue]
 
     def replace(self, *, dt: float) -> "WithDerivative":
         """The same gain and policy, for another sample time."""

@@ -2,7 +2,6 @@
 
 from typing import NamedTuple
 
-import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
 import scipy.linalg
@@ -35,7 +34,6 @@ class LinearPolicy(ScaledPolicy[LinearState]):
     C: Array
     D: Array
     E: Array
-    scaling: Scaling = eqx.field(static=True)
 
     def init(self, y: ArrayLike) -> LinearState:
         dtype = self.scaling.measurement(y).dtype
@@ -124,4 +122,4 @@ def placed(
     assert law.dt is not None
     goal = Goal(*(np.asarray(a, float) for a in (trim.x, trim.u, trim.y)), states=signals.states)
     scaling = Scaling.unscaled(signals, law.dt, goal, moves)
-    return LinearPolicy(law.A, law.B[:, :p], law.C, law.D[:, :p], law.B[:, p:], scaling)
+    return LinearPolicy(law.A, law.B[:, :p], law.C, law.D[:, :p], law.B[:, p:], scaling=scaling)

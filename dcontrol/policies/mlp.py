@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -30,7 +29,6 @@ class MLP(ScaledPolicy[Array]):
 
     trunk: Trunk
     top: Array
-    scaling: Scaling = eqx.field(static=True)
 
     def __init__(self, task: Task, *, hidden: Sequence[int] = (48, 48), seed: int = 0) -> None:
         design = local_design(task, integral=False)

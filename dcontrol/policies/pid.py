@@ -39,10 +39,10 @@ class PIDSettings(signals.Constants):
         reference: ArrayLike = 0,
         bias: ArrayLike = 0,
         filter: float = 0,
-    ) -> "Settings":
+    ) -> "PIDSettings":
         """With scalar gains, `shape` is (): then a vector among the others tells the size."""
         given = (*(() if limits is None else limits), reference, bias)
-        m, p = shape or (max(np.size(part) for part in given),) * 2
+        m, p = shape or (max(np.asarray(part).size for part in given),) * 2
         angles = np.asarray(angles)
         if angles.dtype != bool:
             if angles.size and not np.issubdtype(angles.dtype, np.integer):
@@ -146,7 +146,7 @@ class PID(Unscaled[PIDState]):
                 continue
             if gain.ndim or (shape[0] != shape[1] and is_concrete(gain) and gain != 0):
                 raise InputError(f"`{name}` must have the other gains' shape {shape}, or be 0.")
-            gains[name] = gain * np.eye(*shape)
+            gains[name] = gain * np.eye(shape[0], shape[1])
         self.kp, self.ki, self.kd = gains.values()
         self.dt = checks.number(dt, "dt")
         self.settings = PIDSettings.of(shape, limits, angles, reference, bias, filter)

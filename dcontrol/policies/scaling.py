@@ -138,7 +138,7 @@ class WideScaling(Scaling):
 class ScaledPolicy(FaultTolerant[State]):
     """A policy that was made for a task."""
 
-    scaling: eqx.AbstractVar[Scaling]
+    scaling: Scaling = eqx.field(static=True, kw_only=True)
     leak: Scalar | None = eqx.field(default=None, kw_only=True)
     """Set only during training: see `with_leak`."""
 

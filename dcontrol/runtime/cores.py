@@ -6,10 +6,13 @@ XLA runs a loop of small kernels on one core, but calls from several threads run
 import os
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import TypeVar
 
 import jax
-from jax.extend.core import jaxprs_in_params
+from jax.extend.core import Jaxpr, Literal, Var, jaxprs_in_params
+
+A = TypeVar("A")
+B = TypeVar("B")
 
 COUNT = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
@@ -17,24 +20,28 @@ _LAPACK = {"lu", "cholesky", "triangular_solve", "qr", "eig", "eigh", "svd", "sc
 _POOL = ThreadPoolExecutor(COUNT, thread_name_prefix="dcontrol")
 
 
-def may_share(jaxpr: Any) -> bool:
+def _shape(atom: Var | Literal) -> tuple[int, ...]:
+    return getattr(atom.aval, "shape", ())
+
+
+def may_share(jaxpr: Jaxpr) -> bool:
     """Whether two batches of this computation can safely run at once.
 
     jaxlib spreads a large batch of LAPACK calls over XLA's threads, and waits for them on one of
     those threads. With such a wait on every thread, none is left to do the work.
     """
     return all(
-        not (e.primitive.name in _LAPACK and max(e.invars[0].aval.shape[-2:]) > 3)
+        not (e.primitive.name in _LAPACK and max(_shape(e.invars[0])[-2:]) > 3)
         and all(map(may_share, jaxprs_in_params(e.params)))
         for e in jaxpr.eqns
     )
 
 
-def each(function: Callable[[Any], Any], items: Iterable[Any], in_turn: bool = False) -> list[Any]:
+def each(function: Callable[[A], B], items: Iterable[A], in_turn: bool = False) -> list[B]:
     """`[function(item) for item in items]`, side by side unless `in_turn`."""
     wide = jax.config.read("jax_enable_x64")
 
-    def call(item: Any) -> Any:
+    def call(item: A) -> B:
         with jax.enable_x64(wide):
             return jax.block_until_ready(function(item))
 

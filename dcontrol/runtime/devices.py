@@ -1,7 +1,7 @@
 """Share a batch of episodes among all devices, those of other processes too."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -10,12 +10,14 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from .jit import Flat
 
+T = TypeVar("T")
+
 
 def are_several() -> bool:
     return jax.device_count() > 1
 
 
-def sharded(function: Callable[..., Any], shared: Any, *batches: Any) -> Any:
+def sharded(function: Callable[..., T], shared: tuple, *batches: tuple) -> T:
     """`function(shared, *batches)`, with each device taking some rows of the batches.
 
     It must close over no traced value. Every device gets the whole result, so that every process

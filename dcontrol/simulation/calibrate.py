@@ -1,7 +1,5 @@
 """Choose the cheapest fixed integration that is accurate on a task's own episodes."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -10,12 +8,13 @@ from jax import lax
 from ..model import episodes as drawing
 from ..model.integrator import Integrator, change
 from ..model.plant import Plant
+from ..model.policy import Policy
 from ..model.schemes import RK4, Rosenbrock, Scheme
 from ..model.signals import wrap
 from ..model.task import Episode, Task
 from ..runtime.arrays import Array, is_concrete, is_eager
 from ..runtime.jit import jit
-from .rollout import ExternalInputs, rollout
+from .rollout import ExternalInputs, Transition, rollout
 
 TOLERANCE = 5e-4
 """The error allowed over a whole episode, relative to each state's range."""
@@ -25,7 +24,7 @@ _MOST_STEPS = 2000
 _COUNTS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256)
 
 
-def calibrated(task: Task, policy: Any, tolerance: float = TOLERANCE) -> Plant:
+def calibrated(task: Task, policy: Policy, tolerance: float = TOLERANCE) -> Plant:
     """The task's plant with a fixed number of substeps, for closed loops like this policy's.
 
     It stays adaptive under a transformation, where there are no numbers to check, and where no
@@ -40,9 +39,9 @@ def calibrated(task: Task, policy: Any, tolerance: float = TOLERANCE) -> Plant:
         probes = _probes(task, policy)
         for scheme, substeps in _candidates(integrator, len(plant.states)):
             errors = np.asarray(_errors(plant, scheme, np.int32(substeps), *probes))
-            quiet, shaken = np.split(errors, 2)
-            # A shaken episode may end where the task never goes, so a few of those may fail.
-            if max(np.quantile(quiet, 0.95), np.quantile(shaken, 0.75)) <= tolerance:
+            quiet, excited = np.split(errors, 2)
+            # A excited episode may end where the task never goes, so a few of those may fail.
+            if max(np.quantile(quiet, 0.95), np.quantile(excited, 0.75)) <= tolerance:
                 return plant.with_integrator(Integrator(scheme, substeps))
     return plant
 
@@ -56,8 +55,8 @@ def _candidates(integrator: Integrator, states: int) -> list[tuple[Scheme, int]]
     return [(scheme, count) for _, scheme, count in sorted(priced, key=lambda row: row[0])]
 
 
-def _probes(task: Task, policy: Any) -> tuple[Any, Array, Array]:
-    """Accurate episodes: half under the policy alone, half also shaken by random inputs."""
+def _probes(task: Task, policy: Policy) -> tuple[dict[str, Array], Array, Array]:
+    """Accurate episodes: half under the policy alone, half also excited by random inputs."""
     plant, steps = task.plant, min(task.horizon, _MOST_STEPS)
     episodes = jax.tree.map(np.array, drawing.draw(task, jax.random.key(0), _EPISODES, float))
     if drawing.goal_moves(task):
@@ -73,18 +72,20 @@ def _probes(task: Task, policy: Any) -> tuple[Any, Array, Array]:
         used = np.nan_to_num(np.abs(u - np.asarray(task.goal.u))).max(1)
         typical = np.median(used, axis=0) / 4
         size = np.where(np.isfinite(size), size, np.where(typical > 0, typical, 1))
-    shake = np.random.default_rng(0).uniform(-size, size, shape)
-    shake = shake[:, np.arange(steps) // 4]
-    shake[: _EPISODES // 2] = 0
-    return episodes.params, *_trajectories(task, policy, episodes, shake)
+    excitation = np.random.default_rng(0).uniform(-size, size, shape)
+    excitation = excitation[:, np.arange(steps) // 4]
+    excitation[: _EPISODES // 2] = 0
+    return episodes.params, *_trajectories(task, policy, episodes, excitation)
 
 
 @jit(brief=True)
-def _trajectories(task: Task, policy: Any, episodes: Episode, shake: Array) -> tuple[Array, Array]:
+def _trajectories(
+    task: Task, policy: Policy, episodes: Episode, excitation: Array
+) -> tuple[Array, Array]:
     """The states, and the inputs that act on them."""
     plant, delay = task.plant, task.plant.signals.delay_steps
 
-    def record(now: Any) -> tuple[Array, Array]:
+    def record(now: Transition) -> tuple[Array, Array]:
         acting = now.before.plant.held[delay - 1] if delay else now.sample.u
         return now.after.plant.x, acting
 
@@ -92,8 +93,8 @@ def _trajectories(task: Task, policy: Any, episodes: Episode, shake: Array) -> t
         plant,
         policy,
         episodes,
-        ExternalInputs(exploration=shake),
-        steps=shake.shape[1],
+        ExternalInputs(exploration=excitation),
+        steps=excitation.shape[1],
         held=task.goal.u,
         record=record,
     ).records
@@ -101,7 +102,14 @@ def _trajectories(task: Task, policy: Any, episodes: Episode, shake: Array) -> t
 
 
 @jit(brief=True)
-def _errors(plant: Plant, scheme: Scheme, substeps: Array, params: Any, x: Array, u: Array) -> Any:
+def _errors(
+    plant: Plant,
+    scheme: Scheme,
+    substeps: Array | np.integer,
+    params: dict[str, Array],
+    x: Array,
+    u: Array,
+) -> Array:
     """For each episode, the error that the candidate builds up, relative to the states' ranges.
 
     Replaying the inputs overstates it for an unstable plant, and adding up the errors of single
@@ -114,7 +122,7 @@ def _errors(plant: Plant, scheme: Scheme, substeps: Array, params: Any, x: Array
     spread = jnp.nanquantile(spread, 0.75, axis=0) + 1e-9 * jnp.abs(x[:, 0]).max(0) + 1e-300
     spread = jnp.where(plant.signals.state_angles, jnp.minimum(spread, 2 * np.pi), spread)
 
-    def episode(params: Any, x: Array, u: Array, valid: Array) -> Array:
+    def episode(params: dict[str, Array], x: Array, u: Array, valid: Array) -> Array:
         varied = plant.replace(params=params)
 
         def advance(x: Array, u: Array) -> Array:

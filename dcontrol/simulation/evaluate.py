@@ -1,7 +1,6 @@
 """Judge a policy on fresh episodes of a task."""
 
 import functools
-from typing import Any
 
 import equinox as eqx
 import jax
@@ -13,16 +12,18 @@ from jaxtyping import Float
 from ..design.tolerance import Settling, is_on_goal, settling
 from ..errors import InputError
 from ..model import episodes as drawing
+from ..model.policy import Policy
 from ..model.policy_snapshot import as_policy
 from ..model.signals import WIDE, wrap
 from ..model.task import Task
+from ..model.user_policy import PolicyLike
 from ..runtime import checks
 from ..runtime.arrays import Array
 from ..runtime.jit import jit
 from ..runtime.precision import default_float, precise
 from .program import compile, stage_cost
 from .rollout import noise
-from .simulate import Trajectory, check_size, traced
+from .simulate import Trajectory, check_size, trajectories
 
 _SHOWN = 6
 
@@ -73,11 +74,11 @@ def settled(task: Task, x: Array, goals: Array, ok: Array, tolerance: Array) -> 
 
 @jit
 def _judge(
-    task: Task, policy: Any, seed: Any, count: int, rule: Settling
+    task: Task, policy: Policy, seed: int | Array, count: int, rule: Settling
 ) -> tuple[Evaluation, Trajectory, Array]:
     dtype, (first, second) = default_float(), jax.random.split(jax.random.key(seed))
     episodes = drawing.draw(task, first, count, dtype)
-    drive = noise(task.plant, second, count, task.horizon, dtype)
+    external = noise(task.plant, second, count, task.horizon, dtype)
     goals, angles = drawing.goals(task, episodes).x, task.plant.signals.state_angles[None]
     size, tolerance = (jnp.asarray(a, dtype) for a in (rule.size, rule.tolerance))
     if rule.nudges:
@@ -86,16 +87,18 @@ def _judge(
         on_goal = is_on_goal(wrap(episodes.x0 - goals, angles), size)[:, None]
         nudged = episodes._replace(x0=episodes.x0 + on_goal * push * size[None])
         episodes = jax.tree.map(lambda *both: jnp.concatenate(both), episodes, nudged)
-        drive = jax.tree.map(lambda a: jnp.concatenate([a, a]), drive)
+        external = jax.tree.map(lambda a: jnp.concatenate([a, a]), external)
     score = functools.partial(stage_cost, task)
-    paths, total = traced(task.plant, policy, episodes, drive, task.goal.u, task.horizon, score)
+    paths, total = trajectories(
+        task.plant, policy, episodes, external, task.goal.u, task.horizon, score
+    )
     x, ok = paths.x[-count:], paths.ok[-count:]
     shares = (settled(task, x, goals, ok, tolerance), ~paths.ok[:count])
     cost = jnp.where(paths.ok, total, jnp.inf)[:count].mean()
     offset = jnp.where(ok[:, None], jnp.abs(wrap(x[:, -1] - goals, angles)), jnp.inf).max(0)
     if len(task.plant.outputs) > WIDE:  # The few run again, so that no other's outputs are kept.
-        episodes, drive = jax.tree.map(lambda a: a[:_SHOWN], (episodes, drive))
-        paths = traced(task.plant, policy, episodes, drive, task.goal.u, task.horizon)[0]
+        episodes, external = jax.tree.map(lambda a: a[:_SHOWN], (episodes, external))
+        paths = trajectories(task.plant, policy, episodes, external, task.goal.u, task.horizon)[0]
     few = (a[: min(count, _SHOWN)] for a in (paths.x, paths.u, paths.y, paths.ok))
     shown = Trajectory(paths.t, *few, signals=paths.signals)
     at_goal, lost = (share.mean(dtype=dtype) for share in shares)
@@ -107,7 +110,9 @@ def _judge(
 
 
 @precise
-def judge(task: Task, policy: Any, episodes: int, seed: Any) -> tuple[Evaluation, Trajectory, Any]:
+def judge(
+    task: Task, policy: PolicyLike, episodes: int, seed: int | Array
+) -> tuple[Evaluation, Trajectory, Array]:
     """The evaluation, with a few of its episodes and their goals."""
     count = checks.count(episodes, "episodes")
     if not isinstance(task, Task):
@@ -117,6 +122,8 @@ def judge(task: Task, policy: Any, episodes: int, seed: Any) -> tuple[Evaluation
     return _judge(compile(task, policy).task, policy, checks.seed(seed), count, settling(task))
 
 
-def evaluate(task: Task, policy: Any, *, episodes: int = 1000, seed: Any = 0) -> Evaluation:
+def evaluate(
+    task: Task, policy: PolicyLike, *, episodes: int = 1000, seed: int | Array = 0
+) -> Evaluation:
     """Play fresh episodes, with the plant's noise and the task's `vary` and `references`."""
     return judge(task, policy, episodes, seed)[0]

@@ -1,14 +1,16 @@
 """The one closed-loop step. It is what is simulated, trained and linearised."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jaxtyping import PyTree
 
 from ..model import sampled
 from ..model.faults import control_law
 from ..model.plant import Plant
+from ..model.policy import Policy
 from ..runtime.arrays import Array
 
 Tap = Callable[[Array], Array]
@@ -18,7 +20,7 @@ class LoopState(NamedTuple):
     """The whole state of a closed loop."""
 
     plant: sampled.Sampled
-    policy: Any
+    policy: PyTree
 
 
 class Sample(NamedTuple):
@@ -39,7 +41,7 @@ class Taps(NamedTuple):
     state: Tap = lambda x: x
 
 
-def begin(plant: Plant, policy: Any, x: Array, u: Any, sensor: Tap = lambda y: y) -> LoopState:
+def begin(plant: Plant, policy: Policy, x: Array, u: Array, sensor: Tap = lambda y: y) -> LoopState:
     """The loop before its first step: at `x`, with `u` held so far."""
     state = sampled.steady(plant, x, u)
     y = sensor(sampled.measure(plant, state))
@@ -49,9 +51,9 @@ def begin(plant: Plant, policy: Any, x: Array, u: Any, sensor: Tap = lambda y: y
 
 def step(
     plant: Plant,
-    policy: Any,
+    policy: Policy,
     loop: LoopState,
-    taps: Taps = Taps(),  # noqa: B008
+    taps: Taps = Taps(),
     *,
     reference: Array | None = None,
     applied: Array | None = None,

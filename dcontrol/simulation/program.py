@@ -1,23 +1,23 @@
 """The compiled cost of a task, and its gradient."""
 
 from functools import partial
-from typing import Any
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Float
+from jaxtyping import Float, PyTree
 
 from ..errors import InputError
-from ..model.policy import has_user_code
+from ..model.policy import Policy, has_user_code
 from ..model.policy_snapshot import as_policy
 from ..model.task import Episode, Task
+from ..model.user_policy import PolicyLike
 from ..runtime import checks, cores, devices
-from ..runtime.arrays import Array, is_eager
+from ..runtime.arrays import Array, ArrayLike, is_eager
 from ..runtime.jit import Flat, jit
-from ..runtime.precision import default_float
+from ..runtime.precision import default_float, precise
 from ..runtime.trees import like
 from ..runtime.user_code.snapshot import Mode
 from . import loop
@@ -42,7 +42,7 @@ class Program(eqx.Module):
     side_by_side: bool = eqx.field(static=True)
     """Whether calls may run on several threads at once. Devices must all take them in one order."""
 
-    def cost(self, policy: Any, x0: Any, *, seed: Any = 0) -> Float[Array, ""]:
+    def cost(self, policy: PolicyLike, x0: ArrayLike, *, seed: int | Array = 0) -> Float[Array, ""]:
         """The stage costs summed over the horizon, averaged over the rows of `x0`.
 
         `seed` draws the plant's noise and the task's `vary` and `references`. The result is
@@ -50,11 +50,13 @@ class Program(eqx.Module):
         """
         return self._run(policy, x0, seed, gradient=False)
 
-    def value_and_grad(self, policy: Any, x0: Any, *, seed: Any = 0) -> tuple[Array, Any]:
+    def value_and_grad(
+        self, policy: PolicyLike, x0: ArrayLike, *, seed: int | Array = 0
+    ) -> tuple[Array, PyTree]:
         """`cost`, and its gradient with respect to the policy's floating-point arrays."""
         return self._run(policy, x0, seed, gradient=True)
 
-    def _run(self, policy: Any, x0: Any, seed: Any, gradient: bool) -> Any:
+    def _run(self, policy: PolicyLike, x0: ArrayLike, seed: int | Array, gradient: bool) -> PyTree:
         n = len(self.task.plant.states)
         if not isinstance(x0, jax.Array):
             single = isinstance(x0, np.ndarray) and x0.dtype == np.float32
@@ -82,34 +84,34 @@ class Program(eqx.Module):
         return (result[0], like(given, result[1])) if gradient and policy is not given else result
 
 
-@jax.jit
+@jit
 def _sum(parts: list[Flat]) -> Flat:
     return jax.tree.map(lambda *terms: sum(terms[1:], terms[0]), *parts)
 
 
-def _totals(shared: tuple[Task, Any], episodes: Episode, drive: ExternalInputs) -> Array:
+def _totals(shared: tuple[Task, Policy], episodes: Episode, external: ExternalInputs) -> Array:
     task, policy = shared
     settings = {"steps": task.horizon, "held": task.goal.u, "score": partial(stage_cost, task)}
-    return rollout(task.plant, policy, episodes, drive, **settings).total
+    return rollout(task.plant, policy, episodes, external, **settings).total
 
 
 @jit
-def _share(job: Flat, group: Array) -> Flat:
+def _share(job: Flat, group: Array | np.integer) -> Flat:
     """What one of the equal shares of the batch adds to the mean, a tile at a time."""
     task, policy, x0, seed, gradient, groups, tiles = job.tree()
     x0 = x0.reshape(-1, len(task.plant.states)).astype(jnp.result_type(x0, 1.0))
     count, dtype, plant = len(x0), x0.dtype, task.plant
     size = -(-count // tiles)
 
-    def cost(policy: Any, tile: Array) -> Array:
+    def cost(policy: Policy, tile: Array | np.integer) -> Array:
         rows = tile * size + jnp.arange(size)
         # Keys go by row, so that the result does not depend on how the batch is cut.
         keys = jax.vmap(lambda row: jax.random.split(jax.random.fold_in(key, row)))(rows)
         episodes: Episode = jax.vmap(lambda key: task.draw(key, dtype))(keys[:, 0])
-        drive = jax.vmap(lambda key: noise(plant, key, 1, task.horizon, dtype))(keys[:, 1])
+        external = jax.vmap(lambda key: noise(plant, key, 1, task.horizon, dtype))(keys[:, 1])
         episodes = episodes._replace(x0=x0[jnp.minimum(rows, count - 1)])
-        drive = jax.tree.map(lambda a: a[:, 0], drive)
-        totals = devices.sharded(_totals, (task, policy), episodes, drive)
+        external = jax.tree.map(lambda a: a[:, 0], external)
+        totals = devices.sharded(_totals, (task, policy), episodes, external)
         return jnp.where(rows < count, totals, 0).sum() / count
 
     key, each = jax.random.key(seed), tiles // groups
@@ -120,7 +122,7 @@ def _share(job: Flat, group: Array) -> Flat:
     return Flat(jax.tree.map(lambda a: a.sum(0), parts))
 
 
-def compile(task: Task, policy: Any) -> Program:
+def compile(task: Task, policy: PolicyLike) -> Program:
     """The tuned program for a task's cost under policies like this one.
 
     The integration is chosen here, by an error check on the policy's closed loop.
@@ -130,19 +132,17 @@ def compile(task: Task, policy: Any) -> Program:
     policy = as_policy(policy, task.plant)
     plant = calibrated(task, policy)
     task = eqx.tree_at(lambda task: task.plant, task, plant)
-    return Program(
-        task, is_eager() and not devices.are_several() and _may_share(Flat((task, policy)))
-    )
+    return Program(task, is_eager() and not devices.are_several() and _may_share(task, policy))
 
 
-def _may_share(job: Flat) -> bool:
-    with jax.enable_x64(True):
-        return cores.may_share(_one_step.trace(job).jaxpr.jaxpr)
+@precise
+@jit(brief=True)
+def _may_share(task: Task, policy: Policy) -> bool:
+    """Under `jit` only so that the step is traced once."""
 
+    def one_step() -> tuple[loop.LoopState, Array]:
+        first = loop.begin(task.plant, policy, task.goal.x, task.goal.u)
+        after, sample = loop.step(task.plant, policy, first)
+        return after, task.stage_cost(task.goal.x, sample.u, sample.output, None)
 
-@jax.jit
-def _one_step(job: Flat) -> Any:
-    task, policy = job.tree()
-    first = loop.begin(task.plant, policy, task.goal.x, task.goal.u)
-    after, sample = loop.step(task.plant, policy, first)
-    return after, task.stage_cost(task.goal.x, sample.u, sample.output, None)
+    return cores.may_share(jax.make_jaxpr(one_step)().jaxpr)

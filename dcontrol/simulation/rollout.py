@@ -1,14 +1,17 @@
 """Run the closed loop on a batch of episodes, through the compiler."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
+from jaxtyping import PyTree
 
 from ..compiler.scan import batch_scan
 from ..model.plant import Plant
+from ..model.policy import Policy
 from ..model.signals import WIDE
 from ..model.task import Episode
 from ..runtime.arrays import Array, cast
@@ -21,28 +24,28 @@ _DIVERGED = 1e12
 class ExternalInputs(NamedTuple):
     """What acts on the loop from outside. Each is None or has shape (batch, steps, size)."""
 
-    sensor: Any = None
+    sensor: "Array | Seeds | None" = None
     """The noise itself, or its `Seeds`."""
-    process: Any = None
-    exploration: Any = None
+    process: Array | None = None
+    exploration: Array | None = None
     """Added to the policy's input before the limits. The policy is told the result."""
-    disturbance: Any = None
+    disturbance: Array | None = None
     """Added after the limits. The policy is not told."""
-    reference: Any = None
+    reference: Array | None = None
 
 
 class Seeds(NamedTuple):
     """Stands for the noise of many sensors, which is drawn a sample at a time to save memory."""
 
     key: Array
-    loudness: Array
+    level: Array
 
 
 class Transition(NamedTuple):
     """One sample of one episode, as `record` and `score` see it."""
 
     episode: Episode
-    extra: Any
+    extra: PyTree
     before: closed.LoopState
     sample: closed.Sample
     after: closed.LoopState
@@ -54,13 +57,17 @@ class Rollout(NamedTuple):
     last: closed.LoopState
     total: Array
     ok: Array
-    records: Any
+    records: PyTree
 
 
-def noise(plant: Plant, key: Any, batch: int, steps: int, dtype: Any) -> ExternalInputs:
+_Carry = tuple[closed.LoopState, Array | None, Array, Array]
+"""The loop, the last input if the policy is to be told it, the score, and whether it is alive."""
+
+
+def noise(plant: Plant, key: jax.Array, batch: int, steps: int, dtype: DTypeLike) -> ExternalInputs:
     """The plant's own sensor and process noise."""
 
-    def draw(key: Any, deviation: np.ndarray) -> Array | None:
+    def draw(key: jax.Array, deviation: np.ndarray) -> Array | None:
         if not deviation.any():
             return None
         unit = jax.random.normal(key, (batch, steps, len(deviation)), jnp.float32)
@@ -74,10 +81,10 @@ def noise(plant: Plant, key: Any, batch: int, steps: int, dtype: Any) -> Externa
     return ExternalInputs(Seeds(keys, jnp.ones((batch, steps), dtype)), process)
 
 
-def _sensing(plant: Plant, term: Any) -> closed.Tap:
+def _sensing(plant: Plant, term: Array | Seeds | None) -> closed.Tap:
     if isinstance(term, Seeds):
-        deviation = np.asarray(plant.signals.sensor_noise, term.loudness.dtype)
-        term = _normal(term.key, len(deviation)) * deviation * term.loudness
+        deviation = np.asarray(plant.signals.sensor_noise, term.level.dtype)
+        term = _normal(term.key, len(deviation)) * deviation * term.level
     return _adding(term)
 
 
@@ -103,15 +110,15 @@ def _adding(term: Array | None) -> closed.Tap:
 
 def rollout(
     plant: Plant,
-    policy: Any,
+    policy: Policy,
     episodes: Episode,
-    drive: ExternalInputs,
+    external: ExternalInputs,
     *,
     steps: int,
-    held: Any,
+    held: Array,
     score: Callable[[Transition], Array] | None = None,
-    record: Callable[[Transition], Any] = lambda _: None,
-    extra: Any = None,
+    record: Callable[[Transition], PyTree] = lambda _: None,
+    extra: PyTree = None,
     bound: Callable[[Array], Array] | None = None,
     at_command: closed.Tap = lambda u: u,
     backward: jax.tree_util.Partial | None = None,
@@ -124,14 +131,16 @@ def rollout(
     """
     dtype = episodes.x0.dtype
     policy = cast(policy, dtype)
-    tells = drive.exploration is not None
+    tells = external.exploration is not None
 
-    def begin(episode: Episode, held: Array, sensor: Any) -> closed.LoopState:
+    def begin(episode: Episode, held: Array, sensor: Array | Seeds | None) -> closed.LoopState:
         return closed.begin(
             plant.replace(params=episode.params), policy, episode.x0, held, _sensing(plant, sensor)
         )
 
-    def step(fixed: Any, carry: Any, now: ExternalInputs) -> tuple[Any, Any]:
+    def step(
+        fixed: tuple[Episode, PyTree], carry: _Carry, now: ExternalInputs
+    ) -> tuple[_Carry, PyTree]:
         (episode, extra), (before, last, total, alive) = fixed, carry
         reference = episode.reference if now.reference is None else now.reference
         taps = closed.Taps(
@@ -154,17 +163,17 @@ def rollout(
             alive = alive & bound(after.plant.x) & jnp.isfinite(points + sample.u.sum())
             after = jax.tree.map(lambda new, old: jnp.where(alive, new, old), after, before)
             points = jnp.where(alive, points, 0)
-        sent = sample.u if bound is None or not tells else jnp.where(alive, sample.u, last)
+        sent = sample.u if bound is None or last is None else jnp.where(alive, sample.u, last)
         return (after, sent if tells else None, total + points, alive), record(moment)
 
     batch = len(episodes.x0)
     held = jnp.broadcast_to(jnp.asarray(held, dtype), (batch, len(plant.inputs)))
-    first = jax.vmap(begin)(episodes, held, jax.tree.map(lambda a: a[:, 0], drive.sensor))
+    first = jax.vmap(begin)(episodes, held, jax.tree.map(lambda a: a[:, 0], external.sensor))
     (last, _, total, ok), records = batch_scan(
         step,
         (episodes._replace(x0=None), extra),
         (first, held if tells else None, jnp.zeros(batch, dtype), jnp.ones(batch, bool)),
-        drive,
+        external,
         length=steps,
         backward=backward,
     )

@@ -1,13 +1,14 @@
 """Simulate a plant under a policy or a given input."""
 
 import os
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 from jaxtyping import Bool, Float
 
 from ..errors import InputError
@@ -16,13 +17,18 @@ from ..model.policy import Policy
 from ..model.policy_snapshot import as_policy, source_of
 from ..model.signals import Signals
 from ..model.task import Episode
-from ..model.user_policy import is_stateful
+from ..model.user_policy import PolicyLike, is_stateful
 from ..runtime import checks
-from ..runtime.arrays import Array, is_eager
+from ..runtime.arrays import Array, ArrayLike, is_eager
 from ..runtime.jit import jit
 from ..runtime.precision import default_float, precise
 from ..runtime.registry import self_contained
 from .rollout import ExternalInputs, Transition, finite_and_bounded, noise, rollout
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+Reference = ArrayLike | Mapping[str, ArrayLike]
 
 
 class Trajectory(eqx.Module):
@@ -38,7 +44,7 @@ class Trajectory(eqx.Module):
     ok: Bool[Array, "*batch"]
     signals: Signals = eqx.field(static=True)
 
-    def plot(self, path: str | os.PathLike | None = None) -> Any:
+    def plot(self, path: str | os.PathLike | None = None) -> "Figure":
         """A matplotlib figure of the states and inputs, also saved to `path` if one is given."""
         from ..report.response import plot_response
 
@@ -49,26 +55,28 @@ class Trajectory(eqx.Module):
 
 
 @self_contained
-class _Silent(Policy):
-    """Leaves the input to the drive, which is how an open loop runs."""
+class _NoFeedback(Policy[tuple[()]]):
+    """Leaves the input to `ExternalInputs.exploration`, which is how an open loop runs."""
 
     inputs: int = eqx.field(static=True)
 
-    def init(self, y: Any) -> tuple[()]:
+    def init(self, y: ArrayLike) -> tuple[()]:
         return ()
 
-    def step(self, state: Any, y: Any, reference: Any = None, applied: Any = None) -> Any:
-        return state, jnp.zeros(self.inputs, y.dtype)
+    def step(
+        self, state: tuple[()], y: ArrayLike, *_: ArrayLike | None, **__: ArrayLike | None
+    ) -> tuple[tuple[()], Array]:
+        return state, jnp.zeros(self.inputs, jnp.asarray(y).dtype)
 
 
-def traced(
+def trajectories(
     plant: Plant,
-    policy: Any,
+    policy: Policy,
     episodes: Episode,
-    drive: ExternalInputs,
-    held: Any,
+    external: ExternalInputs,
+    held: Array,
     steps: int,
-    score: Any = None,
+    score: Callable[[Transition], Array] | None = None,
 ) -> tuple[Trajectory, Array]:
     """A batch of trajectories, and the sum of `score` along each."""
     x0 = episodes.x0
@@ -83,7 +91,7 @@ def traced(
         plant,
         policy,
         episodes,
-        drive,
+        external,
         steps=steps,
         held=held,
         score=score,
@@ -98,14 +106,22 @@ def traced(
 
 @jit
 def _run(
-    plant: Plant, policy: Any, x0: Array, drive: ExternalInputs, held: Any, seed: Any, steps: int
-) -> Any:
+    plant: Plant,
+    policy: Policy,
+    x0: Array,
+    external: ExternalInputs,
+    held: Array,
+    seed: int | Array,
+    steps: int,
+) -> Trajectory:
     own = noise(plant, jax.random.key(seed), len(x0), steps, x0.dtype)
-    drive = drive._replace(sensor=own.sensor, process=own.process)
-    return traced(plant, policy, Episode(x0, {}, None), drive, held, steps)[0]
+    external = external._replace(sensor=own.sensor, process=own.process)
+    return trajectories(plant, policy, Episode(x0, {}, None), external, held, steps)[0]
 
 
-def _series(value: Any, name: str, batch: int, steps: int, size: int, dtype: Any) -> Any:
+def _series(
+    value: ArrayLike, name: str, batch: int, steps: int, size: int, dtype: DTypeLike
+) -> Array:
     """A constant, a row for each step, or that for each episode, as (batch, steps, size)."""
     array = checks.real(value, name)
     if size == 1 and array.shape == (steps,):
@@ -119,8 +135,8 @@ def _series(value: Any, name: str, batch: int, steps: int, size: int, dtype: Any
     return xp.broadcast_to(array.astype(dtype), (batch, steps, size))
 
 
-def _reference(plant: Plant, policy: Any, reference: Any) -> Any:
-    if isinstance(policy, _Silent) or not is_stateful(source_of(policy)):
+def _reference(plant: Plant, policy: Policy, reference: Reference) -> ArrayLike:
+    if isinstance(policy, _NoFeedback) or not is_stateful(source_of(policy)):
         raise InputError("`reference` needs a policy whose `step` takes one, not a plain function.")
     if not isinstance(reference, Mapping):
         return reference
@@ -137,7 +153,7 @@ def check_size(plant: Plant, episodes: int, steps: int) -> None:
     checks.fits(size, f"{episodes} episodes of {steps} steps", "Run fewer at a time.")
 
 
-def resting_input(plant: Plant, policy: Any) -> np.ndarray:
+def resting_input(plant: Plant, policy: Policy) -> np.ndarray:
     """The input before the start: the one that holds the policy's goal, else the nearest to 0."""
     goal = policy.interface().goal
     return np.clip(np.zeros(len(plant.inputs)) if goal is None else goal.u, *plant.input_limits)
@@ -146,13 +162,13 @@ def resting_input(plant: Plant, policy: Any) -> np.ndarray:
 @precise
 def simulate(
     plant: Plant,
-    policy: Any,
-    x0: Any,
+    policy: PolicyLike | ArrayLike,
+    x0: ArrayLike,
     *,
     steps: int | None = None,
-    seed: Any = 0,
-    reference: Any = None,
-    disturbance: Any = None,
+    seed: int | Array = 0,
+    reference: Reference | None = None,
+    disturbance: ArrayLike | None = None,
 ) -> Trajectory:
     """Run the closed loop from `x0`, or from each row of it.
 
@@ -170,25 +186,26 @@ def simulate(
         raise InputError(f"`x0` must have shape ({n},) or (batch, {n}), but has {x0.shape}.")
     dtype = x0.dtype if isinstance(x0, jax.Array) else default_float()
     starts = x0.reshape(-1, n).astype(dtype)
-    open_loop = not (callable(policy) or is_stateful(policy))
-    if open_loop:
-        policy = checks.real(policy, "policy")
-        if steps is None and policy.ndim:
-            steps = policy.shape[1 if policy.ndim == 3 else 0]
-    steps = checks.count(steps, "steps")
-    check_size(plant, len(starts), steps)
+    if callable(policy) or is_stateful(policy):
+        law, inputs = as_policy(policy, plant), None
+    else:
+        law, inputs = _NoFeedback(m), checks.real(policy, "policy")
+        if steps is None and inputs.ndim:
+            steps = inputs.shape[1 if inputs.ndim == 3 else 0]
+    length = checks.count(steps, "steps")
+    check_size(plant, len(starts), length)
 
-    def series(value: Any, name: str, size: int) -> Any:
-        return None if value is None else _series(value, name, len(starts), steps, size, dtype)
+    def series(value: ArrayLike | None, name: str, size: int) -> Array | None:
+        return None if value is None else _series(value, name, len(starts), length, size, dtype)
 
-    inputs = series(policy, "policy", m) if open_loop else None
-    policy = _Silent(m) if open_loop else as_policy(policy, plant)
-    if reference is not None:
-        reference = series(_reference(plant, policy, reference), "reference", len(plant.outputs))
-    drive = ExternalInputs(None, None, inputs, series(disturbance, "disturbance", m), reference)
-    result = _run(
-        plant, policy, starts, drive, resting_input(plant, policy), checks.seed(seed), steps
+    wanted = None if reference is None else _reference(plant, law, reference)
+    external = ExternalInputs(
+        exploration=series(inputs, "policy", m),
+        disturbance=series(disturbance, "disturbance", m),
+        reference=series(wanted, "reference", len(plant.outputs)),
     )
+    held = resting_input(plant, law)
+    result = _run(plant, law, starts, external, held, checks.seed(seed), length)
     if x0.ndim == 2:
         return result
     x, u, y, ok = (np.asarray(a)[0] if is_eager() else a[0] for a in jax.tree.leaves(result)[1:])

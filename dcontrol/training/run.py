@@ -3,7 +3,7 @@
 import json
 import os
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import equinox as eqx
 import numpy as np
@@ -12,9 +12,13 @@ from ..analysis.margins.result import Margins, plain
 from ..errors import InputError
 from ..io.archive import save
 from ..io.atomic import write_atomically
+from ..model.user_policy import PolicyLike
 from ..simulation.evaluate import Evaluation
 from ..simulation.simulate import Trajectory
 from .folder import METRICS, PAGE, PLOT, POLICY, RunFolder, claimed
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 
 class Run(eqx.Module):
@@ -30,7 +34,7 @@ class Run(eqx.Module):
         diverged: how many training episodes were masked, over all candidates.
     """
 
-    policy: Any
+    policy: PolicyLike
     history: dict[str, np.ndarray]
     evaluation: Evaluation
     margins: Margins | None
@@ -42,7 +46,7 @@ class Run(eqx.Module):
     seed: int
     interrupted: bool = False
 
-    def plot(self, path: str | os.PathLike | None = None) -> Any:
+    def plot(self, path: str | os.PathLike | None = None) -> "Figure | None":
         """A figure of training and of the response. A path in .html gets the whole report."""
         from ..report.page import write_page
         from ..report.training import plot_training

@@ -111,6 +111,6 @@ def segments(
     picks = jnp.minimum(jnp.searchsorted(total, draws * total[-1], side="right"), len(total) - 1)
     row, first = picks // length, picks % length
     span = (row[..., None], first[..., None] + jnp.arange(steps + 1)[None, None])
-    signals = (jnp.asarray(a)[span] for a in (y, sent, cost))
+    y, sent, cost = (jnp.asarray(a)[span] for a in (y, sent, cost))
     weight = chance.mean() / chance[picks]
-    return Segments(take(state, (row, first)), *signals, take(reference, row), weight)
+    return Segments(take(state, (row, first)), y, sent, cost, take(reference, row), weight)

@@ -18,7 +18,7 @@ from ..model.policy import Policy
 from ..model.policy_snapshot import snapshot_of
 from ..model.task import Episode, Task
 from ..model.trim import Equilibrium, why_not_held
-from ..runtime.arrays import cast
+from ..runtime.arrays import Array, cast
 from ..runtime.trees import take
 from ..runtime.user_code.snapshot import Mode
 from .stability_loss import OperatingPoints
@@ -64,7 +64,7 @@ class StabilityCheck:
 
     def watch(self, worst: Mapping[str, np.ndarray]) -> None:
         """From now on, also check this `Margins.worst_case`."""
-        params = {name: worst[name] for name in self._task.vary}
+        params: dict[str, Array] = {name: worst[name] for name in self._task.vary}
         self._cases.append(
             self._with_goal(Episode(self._task.goal.x, params, worst.get("reference")))
         )

@@ -58,6 +58,6 @@ def stability_loss(
         return spectral_radius(fast_modes(policy, local_jacobians(task.plant, x, u)))
 
     x, u = map(jnp.asarray, batch.visited)
-    radii = jax.vmap(radius)(x.at[0].set(task.goal.x), u.at[0].set(task.goal.u))
+    radii = jnp.asarray(jax.vmap(radius)(x.at[0].set(task.goal.x), u.at[0].set(task.goal.u)))
     excess = jnp.maximum(0, radii - targets.fast_mode_radius)
     return loss + tuning.FAST_MODE_WEIGHT * (excess.mean() + excess.max())

@@ -66,7 +66,8 @@ def train(
     options = Options(
         required, losses, stabilize, fast_mode_penalty, checks.number(effort, "effort")
     )
-    tasks, seeds = (list(v) if isinstance(v, Sequence) else [v] for v in (task, seed))
+    tasks = task if isinstance(task, Sequence) else [task]
+    seeds = seed if isinstance(seed, Sequence) else [seed]
     pairs = list(itertools.product(tasks, [checks.count(s, "seed", least=0) for s in seeds]))
     several = isinstance(task, Sequence) or isinstance(seed, Sequence)
     names = [str(i) if several else "" for i in range(len(pairs))]

@@ -75,7 +75,7 @@ def validate(
     (x, u, cost, alive, own, reference), segments = explored, None
     if parameters.model is not None and steps > tuning.SEGMENT_LENGTH:
         sent = jnp.concatenate([jnp.broadcast_to(task.goal.u, u[:, :1].shape), u], 1)
-        segments = sampling.segments(draws.segments, *own, sent, cost, alive, reference)
+        segments = sampling.segments(draws.segments, own[0], own[1], sent, cost, alive, reference)
     x, u = take((x, jnp.nan_to_num(u)), (draws.episode, draws.time))
     episodes, targets = sampling.starts(problem, draws, rows, result.total, x, spread)
     visited = (x[:, : tuning.FAST_MODE_POINTS], u[:, : tuning.FAST_MODE_POINTS])

@@ -58,7 +58,6 @@ class LatentLQR(ScaledPolicy[LatentState]):
 
     encoder: Encoder
     model: LatentModel
-    scaling: Scaling = eqx.field(static=True)
     integral: IntegralAction = eqx.field(static=True)
     cost_scale: float = eqx.field(static=True)
     model_dt: float = eqx.field(static=True)
@@ -222,13 +221,11 @@ class LatentLQR(ScaledPolicy[LatentState]):
             raise InputError(
                 f"This policy was retimed; its model predicts only at {self.model_dt:g} s."
             )
-        z, inputs = checks.vector(z, len(self.model.A), "z"), checks.real(inputs, "inputs")
-        if inputs.ndim != 2 or inputs.shape[1] != len(self.scaling.u_scale):
-            raise InputError(
-                f"`inputs` must have shape (steps, {len(self.scaling.u_scale)}), not {inputs.shape}."
-            )
-        reference = None if reference is None else checks.real(reference, "reference")
-        return _predict_cost(self, z, inputs, reference)
+        (size, m), rows = self.model.B.shape, checks.real(inputs, "inputs")
+        if rows.ndim != 2 or rows.shape[1] != m:
+            raise InputError(f"`inputs` must have shape (steps, {m}), not {rows.shape}.")
+        wanted = None if reference is None else checks.real(reference, "reference")
+        return _predict_cost(self, checks.vector(z, size, "z"), rows, wanted)
 
     def model_inputs(self, inputs: Array, reference: Array | None) -> Array:
         """Plant inputs as the latent model takes them."""

@@ -111,6 +111,7 @@ class ActionParametrization(Parametrization):
     def resolved(self) -> Self:
         """The last gain is near, so one Newton step (Hewer, 1971) finds the new one."""
         model = self.model
+        assert model.gain is not None
         gain = improved_gain(model.A, model.B, *model.weights(), model.gain)
         return self.with_model(changed(model, gain=gain))
 

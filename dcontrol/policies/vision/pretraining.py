@@ -188,6 +188,6 @@ def _fit(
     rates = optax.warmup_cosine_decay_schedule(0, tuning.VISION_RATE, warm_up, steps)
     first = start.trunk.weights[0] * (tuning.VISION_WEIGHT_SIZE * len(centre) ** 0.5)
     start = changed(start, trunk=changed(start.trunk, weights=(first, *start.trunk.weights[1:])))
-    rows = (scenes, jax.random.split(jax.random.key(seed), steps))
+    batches = (scenes, jax.random.split(jax.random.key(seed), steps))
     optimizer = optax.adam(rates, b2=tuning.VISION_SECOND_MOMENTUM)
-    return in_pixels(minimise(batch_loss, start, rows, optimizer)[0])
+    return in_pixels(minimise(batch_loss, start, batches, optimizer)[0])

@@ -19,7 +19,7 @@ from ...model.plant import Plant
 from ...model.signals import wrap
 from ...model.task import Episode, Task
 from ...model.trim import Equilibrium
-from ...runtime.arrays import Array, is_eager, to_numpy
+from ...runtime.arrays import Array, is_eager
 from ...runtime.jit import jit
 from ...runtime.registry import self_contained
 from ...runtime.trees import changed
@@ -29,12 +29,12 @@ _EPISODES = 128
 _PIXEL_NOISE = 0.1
 """The noise that is planned for even in clean pictures, as a share of their contrast."""
 _NOISE_FACTOR = 3.0
-"""How many times more of the pixels' noise an extractor lets through than the best estimate would."""
+"""How many times more of the pixels' noise an extractor passes than the best estimate would."""
 
 
 @dataclass(frozen=True)
 class Surrogate:
-    """`task` is `original` with the output `rows @ x`, and with its distractors held still.
+    """`task` is `original` with the output `rows @ x`, and its distractors held still.
 
     Attributes:
         rows: the combinations of states that show in the picture and matter to the cost.
@@ -62,7 +62,7 @@ class Surrogate:
         with jax.enable_x64(True):
             x = open_loop_states(task, sample_episodes(task, _EPISODES)[0], min(task.horizon, 10))
             x = np.where(np.isfinite(x), x, goal.x)
-            links, costs, slope, contrast = to_numpy(_survey(task, x[:, -1]))
+            links, costs, slope, contrast = map(np.asarray, _survey(task, x[:, -1]))
         away = wrap(x - goal.x, plant.signals.state_angles[None, None])
         scale = np.sqrt(np.median(np.mean(away**2, 1), 0))
         scale = np.where(scale > 0, scale, 1)

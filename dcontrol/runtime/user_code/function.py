@@ -14,6 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.core import ShapedArray
 from jax.extend.core import ClosedJaxpr
 from jaxtyping import PyTree
 
@@ -166,7 +167,9 @@ def _call_self_contained(function: Callable[..., Array], *args: PyTree) -> Array
     return function(*args)
 
 
-def checked_shape(result: Any, shape: tuple[int, ...] | None, name: str) -> tuple[int, ...]:
+def checked_shape(
+    result: jax.ShapeDtypeStruct | ShapedArray, shape: tuple[int, ...] | None, name: str
+) -> tuple[int, ...]:
     shape = (max(result.size, 1),) if shape is None else shape
     if result.shape != shape and not (result.shape in ((), (1,)) and shape in ((), (1,))):
         wanted = f"a vector of shape {shape}" if shape else "one number"

@@ -38,17 +38,21 @@ def _mapped(value: Any, edit: Callable[[JaxprEqn], JaxprEqn]) -> Any:
     return jaxpr
 
 
-def _own_atom(atom: Any) -> Var | Literal:
+def _dtype(atom: Var | Literal) -> np.dtype:
+    return atom.aval.dtype  # pyright: ignore[reportAttributeAccessIssue]
+
+
+def _own_atom(atom: Var | Literal) -> Var | Literal:
     if isinstance(atom, Literal) and isinstance(atom.val, np.ndarray):
-        return Literal(np.array(atom.val, atom.aval.dtype)[()], atom.aval)
+        return Literal(np.array(atom.val, _dtype(atom))[()], atom.aval)
     return atom
 
 
-def _own_array(array: object, variable: Any) -> object:
+def _own_array(array: object, variable: Var) -> object:
     if not isinstance(array, np.ndarray):
         return array
     with jax.core.eval_context(), jax.enable_x64(True):
-        return jax.device_put(np.array(array, variable.aval.dtype))
+        return jax.device_put(np.array(array, _dtype(variable)))
 
 
 def numpy_constants(value: object) -> Iterator[np.ndarray]:

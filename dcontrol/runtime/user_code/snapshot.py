@@ -19,7 +19,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.extend.core import ClosedJaxpr
-from jaxtyping import PyTree
+from jaxtyping import ArrayLike, PyTree
 
 from ...errors import InputError
 from ..precision import default_float, full_precision
@@ -173,7 +173,7 @@ def _traced(function: Callable[..., PyTree], signature: Signature) -> tuple[Clos
     return attempt()
 
 
-def _typed(array: Any, aval: Any) -> Array:
+def _typed(array: ArrayLike, aval: jax.core.ShapedArray) -> Array:
     if isinstance(array, jax.Array):
         return array if array.dtype == aval.dtype else array.astype(aval.dtype)
     return np.array(array, aval.dtype)  # pyright: ignore[reportReturnType]

@@ -150,8 +150,7 @@ class Candidate:
     def _validated(self, summary: Summary | None) -> Iterate:
         context = self.context
         random = context.typed((Draws.of(context.problem, self._rng), float(self.recipe.spread)))
-        policy, *results = validate(context.problem, self.parameters, *random)
-        found, self._batches = to_numpy(results[0]), to_numpy(results[1])
+        policy, found, self._batches = to_numpy(validate(context.problem, self.parameters, *random))
         median = float(np.median(np.abs(found.scores)))
         lost = np.maximum(found.scores, tuning.DIVERGED_COST * median)
         scores = np.where(found.ok, found.scores, lost)

@@ -1,0 +1,132 @@
+"""List all that a user's object can read, so that it need not be traced again while that stays.
+
+The list is of its code and of every value that this code names. It is only made for plain cases:
+at any object that is not known to be plain there is no list, and the code is traced each time.
+"""
+
+import dataclasses
+import dis
+import functools
+import sys
+from collections.abc import Hashable, Iterator
+from types import CodeType, FunctionType, ModuleType
+
+import equinox as eqx
+import jax
+import jax.core
+import numpy as np
+
+from ..registry import is_self_contained
+from ..trees import ByValue
+
+_PURE = frozenset({"jax", "equinox", "math"})
+"""Packages whose functions depend on their arguments alone, but for those in `_IMPURE`."""
+
+_IMPURE = frozenset({"load", "fromfile", "config", "tree_deserialise_leaves"})
+
+_BUILTINS = frozenset(
+    "abs all any bool dict divmod enumerate float int isinstance len list map max min pow range "  # noqa: SIM905
+    "reversed round slice sorted sum super tuple zip".split()
+)
+
+_GENERATED = frozenset(
+    "__init__ __new__ __post_init__ __repr__ __eq__ __hash__ __setattr__ __delattr__ __replace__ "  # noqa: SIM905
+    "__getnewargs__ _make _replace _asdict _abc_impl".split()
+)
+"""Attributes of a class that only making, printing or comparing an instance uses."""
+
+
+class _NotPlain(Exception):
+    pass
+
+
+def dependencies(value: object) -> Hashable | None:
+    """Equal only if tracing `value` would give the same again; None if that cannot be told."""
+    try:
+        return tuple(_walk(value, set()))
+    except (_NotPlain, ValueError):  # The second is for a closure's variable that is not yet set.
+        return None
+
+
+def _is_from(value: object, packages: frozenset[str]) -> bool:
+    """Whether one of these defines it, and not just made it round something of the user's."""
+    if isinstance(value, ModuleType):
+        return value.__name__.partition(".")[0] in packages
+    home, name = (str(getattr(value, key, "")) for key in ("__module__", "__name__"))
+    defined = getattr(sys.modules.get(home), name, None) is value and name not in _IMPURE
+    return defined and home.partition(".")[0] in packages
+
+
+def _walk(value: object, seen: set[int]) -> Iterator[Hashable]:
+    if value is None or type(value) in (bool, int, float, str) or isinstance(value, np.number):
+        yield repr(value)
+        return
+    if type(value) in (tuple, list, dict):
+        parts = [*value, *value.values()] if isinstance(value, dict) else value
+        yield type(value), len(parts)  # pyright: ignore[reportArgumentType]
+    elif isinstance(value, eqx.Module):
+        own, fields = is_self_contained(value), dataclasses.fields(value)
+        parts = [getattr(value, f.name) for f in fields if not (own and f.metadata.get("static"))]
+        parts += [] if own else [_Class(type(value))]
+        yield type(value)
+    else:
+        identity = value.cls if isinstance(value, _Class) else value
+        yield ByValue(identity)
+        parts = () if id(identity) in seen else _read_by(value)
+        seen.add(id(identity))
+    for part in parts:  # pyright: ignore[reportGeneralTypeIssues]
+        yield from _walk(part, seen)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Class:
+    """A class whose methods may run, though it is not called to make an instance."""
+
+    cls: type
+
+
+def _read_by(value: object) -> list[object]:
+    if isinstance(value, jax.core.Tracer):
+        raise _NotPlain
+    if isinstance(value, jax.Array | CodeType) or _is_from(value, _PURE):
+        return []
+    if isinstance(value, type) and value.__bases__ == (tuple,) and hasattr(value, "_fields"):
+        return _attributes(value, frozenset(value._fields))  # pyright: ignore[reportAttributeAccessIssue]
+    if isinstance(value, _Class):
+        ours = _PURE | {"dcontrol", "builtins", "typing", "abc", "collections"}
+        bases = [base for base in value.cls.__mro__ if not _is_from(base, ours)]
+        return [part for base in bases for part in _attributes(base)]
+    if not isinstance(value, FunctionType):
+        raise _NotPlain
+    names = _global_names(value.__code__)
+    if names is None or any(n not in value.__globals__ and n not in _BUILTINS for n in names):
+        raise _NotPlain
+    cells = [cell.cell_contents for cell in value.__closure__ or ()]
+    defaults = [value.__defaults__, value.__kwdefaults__]
+    return [value.__code__, vars(value), *defaults, *cells, *map(value.__globals__.get, names)]
+
+
+def _attributes(cls: type, fields: frozenset[str] = frozenset()) -> list[object]:
+    found = []
+    for name in sorted(vars(cls).keys() - _GENERATED - fields):
+        attribute = getattr(cls, name, None)
+        if callable(attribute) or not name.startswith("__"):
+            found.append((name, attribute.fget if isinstance(attribute, property) else attribute))
+    return found
+
+
+@functools.lru_cache(maxsize=1024)
+def _global_names(code: CodeType) -> tuple[str, ...] | None:
+    """None if it imports, assigns to anything that outlives it, or reaches behind an object."""
+    names = []
+    for step in dis.get_instructions(code):
+        if step.opname in ("IMPORT_NAME", "STORE_GLOBAL", "STORE_ATTR"):
+            return None
+        if step.opname == "LOAD_GLOBAL":
+            names.append(step.argval)
+        elif isinstance(step.argval, CodeType):
+            if (inner := _global_names(step.argval)) is None:
+                return None
+            names += inner
+    hidden = any(name.startswith("__") or name in _IMPURE for name in code.co_names)
+    return None if hidden else tuple(dict.fromkeys(names))
