@@ -57,6 +57,15 @@ policy = P()""",
 policy = P()""",
         "P.k = 2.0",
     ),
+    "constructor": (
+        """k = 1.0
+class P(eqx.Module):
+    gain: float
+    def __init__(self): self.gain = k
+    def __call__(self, y): return P().gain * y
+policy = P()""",
+        "k = 2.0",
+    ),
     "tuple's method": (
         """import typing
 k = 1.0

@@ -44,7 +44,7 @@ def dependencies(value: object) -> Hashable | None:
     """Equal only if tracing `value` would give the same again; None if that cannot be told."""
     try:
         return tuple(_walk(value, set()))
-    except (_NotPlain, ValueError):  # The second is for a closure's variable that is not yet set.
+    except (_NotPlain, RecursionError, ValueError):  # The last: a closure's variable is not set.
         return None
 
 
@@ -57,7 +57,7 @@ def _is_from(value: object, packages: frozenset[str]) -> bool:
     return defined and home.partition(".")[0] in packages
 
 
-def _walk(value: object, seen: set[int]) -> Iterator[Hashable]:
+def _walk(value: object, seen: set[ByValue]) -> Iterator[Hashable]:
     if value is None or type(value) in (bool, int, float, str) or isinstance(value, np.number):
         yield repr(value)
         return
@@ -70,10 +70,9 @@ def _walk(value: object, seen: set[int]) -> Iterator[Hashable]:
         parts += [] if own else [_Class(type(value))]
         yield type(value)
     else:
-        identity = value.cls if isinstance(value, _Class) else value
-        yield ByValue(identity)
-        parts = () if id(identity) in seen else _read_by(value)
-        seen.add(id(identity))
+        yield (key := ByValue(value))
+        parts = () if key in seen else _read_by(value)
+        seen.add(key)
     for part in parts:  # pyright: ignore[reportGeneralTypeIssues]
         yield from _walk(part, seen)
 
@@ -101,7 +100,8 @@ def _read_by(value: object) -> list[object]:
     names = _global_names(value.__code__)
     if names is None or any(n not in value.__globals__ and n not in _BUILTINS for n in names):
         raise _NotPlain
-    cells = [cell.cell_contents for cell in value.__closure__ or ()]
+    closure = zip(value.__code__.co_freevars, value.__closure__ or (), strict=True)
+    cells = [cell.cell_contents for name, cell in closure if name != "__class__"]  # For super().
     defaults = [value.__defaults__, value.__kwdefaults__]
     return [value.__code__, vars(value), *defaults, *cells, *map(value.__globals__.get, names)]
 
