@@ -21,7 +21,6 @@ from ..runtime.user_code.function import (
     check_indices,
     checked_shape,
     explained,
-    split,
     trace,
 )
 from ..runtime.user_code.snapshot import Mode, Signature, Snapshot
@@ -36,6 +35,7 @@ from .user_policy import (
     is_stateful,
     keywords_for,
     keywords_of,
+    split_given,
 )
 
 Keywords = tuple[str, ...]
@@ -69,9 +69,8 @@ class PolicySnapshot(Policy[PyTree]):
 
     @classmethod
     def of(cls, policy: Policy, outputs: int, inputs: int, mode: Mode) -> Self:
-        arrays, outline = split(policy)
-        given = split(as_given(policy))[1]
-        reads = dependencies(given.with_arrays([None] * len(arrays)))
+        arrays, outline = split_given(policy)
+        reads = dependencies(outline.with_arrays([None] * len(arrays)))
         key = (outline, reads, outputs, inputs, mode, jax.default_matmul_precision.value)
         if reads is None or (traces := _KNOWN.get(key)) is None:
             traces = _remember(key, _traces(policy, outputs, inputs, mode))
@@ -80,7 +79,7 @@ class PolicySnapshot(Policy[PyTree]):
     @property
     def policy(self) -> Policy:
         """What it was taken of, with the arrays that this holds now."""
-        return self.outline.with_arrays(self.arrays)
+        return adopted(self.outline.with_arrays(self.arrays))
 
     def init(self, y: ArrayLike) -> PyTree:
         y = jnp.asarray(y)
@@ -102,24 +101,24 @@ class PolicySnapshot(Policy[PyTree]):
 
     def converged(self) -> Self:
         other = self.policy.converged()
-        if Signature.of(other) == self.outline:
+        if split_given(other)[1] == self.outline:
             return self
         return type(self).of(other, *self.sizes, self.mode)
 
 
 def _traces(policy: Policy, outputs: int, inputs: int, mode: Mode) -> tuple[Snapshot | None, Steps]:
-    (arrays, outline), given, y = split(policy), as_given(policy), np.zeros(outputs)
+    (arrays, outline), given, y = split_given(policy), as_given(policy), np.zeros(outputs)
 
     def step(
         arrays: list[Array], state: PyTree, y: Array, keywords: dict[str, Array]
     ) -> tuple[PyTree, Array]:
-        law = control_law(outline.with_arrays(arrays))
+        law = control_law(adopted(outline.with_arrays(arrays)))
         after, u = law(state, y, keywords.get("reference"), keywords.get("applied"))
         return after, jnp.asarray(u)
 
     def init(arrays: list[Array], y: Array) -> PyTree:
         # A state may start as a plain 0 and become a vector of floats.
-        state = outline.with_arrays(arrays).init(y)
+        state = adopted(outline.with_arrays(arrays)).init(y)
         later = jax.eval_shape(lambda: step(arrays, state, y, {})[0])
         return jax.tree.map(_widened, state, later)
 

@@ -15,6 +15,7 @@ from ..errors import InputError
 from ..runtime.arrays import Array, ArrayLike
 from ..runtime.trees import like, map_parts, parts_of
 from ..runtime.user_code.function import Code, split, trace
+from ..runtime.user_code.snapshot import Signature
 from .policy import Interface, Policy, Scales
 
 _MOST_GUESSED = 32
@@ -85,7 +86,7 @@ class Adapter(Policy[PyTree]):
         return after, jnp.asarray(u)
 
     def interface(self) -> Interface:
-        return Interface().with_attributes_of(self.own if is_stateful(self.own) else None)
+        return Interface().with_attributes_of(own) if is_stateful(own := self.own) else Interface()
 
     def replace(self, *, dt: float) -> Policy:
         if is_stateful(self.own) and hasattr(self.own, "replace"):
@@ -121,6 +122,11 @@ def adopted(policy: PolicyLike) -> Policy:
 def as_given(policy: Policy) -> PolicyLike:
     """The inverse of `adopted`."""
     return policy.own if isinstance(policy, Adapter) else policy
+
+
+def split_given(policy: Policy) -> tuple[list[jax.Array], Signature]:
+    """The arrays of what the user gave, and the remainder."""
+    return (policy.arrays, policy.code.outline) if isinstance(policy, Adapter) else split(policy)
 
 
 def first_input(policy: Any, y: Array) -> jax.Array:

@@ -59,9 +59,8 @@ def filled(tree: T, value: float) -> T:
 
 def like(template: T, tree: object) -> T:
     """The floating-point arrays of `tree` in the places of those of `template`; None elsewhere."""
-    numbers = eqx.filter(template, eqx.is_inexact_array)
-    leaves = filter(eqx.is_inexact_array, jax.tree.leaves(tree))
-    return jax.tree.structure(numbers).unflatten(leaves)
+    numbers = filter(eqx.is_inexact_array, jax.tree.leaves(tree))
+    return jax.tree.map(lambda a: next(numbers) if eqx.is_inexact_array(a) else None, template)
 
 
 def parts_of(tree: object, kind: type[T]) -> list[T]:

@@ -98,8 +98,12 @@ class Signature:
 def _slot(leaf: Any) -> jax.ShapeDtypeStruct | ByValue:
     if not (eqx.is_array(leaf) or isinstance(leaf, jax.ShapeDtypeStruct)):
         return ByValue(leaf)
-    floating = jnp.issubdtype(leaf.dtype, jnp.floating)
-    return jax.ShapeDtypeStruct(leaf.shape, np.float32 if floating else leaf.dtype)
+    return _array_slot(leaf.shape, leaf.dtype)
+
+
+@functools.lru_cache(maxsize=1024)
+def _array_slot(shape: tuple[int, ...], dtype: np.dtype) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(shape, np.float32 if jnp.issubdtype(dtype, jnp.floating) else dtype)
 
 
 def _fits(leaf: Any, slot: jax.ShapeDtypeStruct | ByValue) -> bool:
