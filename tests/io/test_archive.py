@@ -155,6 +155,24 @@ def test_a_users_code_in_format_1_is_passed_back():
         assert two_steps(loaded) == pytest.approx(two_steps(policy), rel=1e-5)
 
 
+class Halved(dc.Policy):
+    inner: dc.Policy
+
+    def init(self, y):
+        return self.inner.init(y)
+
+    def step(self, state, y):
+        state, u = self.inner.step(state, y)
+        return state, u / 2
+
+
+def test_a_users_class_round_a_policy_of_ours_in_format_1_gets_its_arrays():
+    path, y = Path(__file__).parent / "archives/1/holder.dcz", np.array([0.01, -0.02])
+    loaded = dc.load(path, function=Halved(POLICIES["observer"]()))
+    u = loaded.step(loaded.step(loaded.init(y), y)[0], y / 2)[1]
+    assert u[0] == pytest.approx(-0.02617087, rel=1e-5)
+
+
 def each_kind():
     """A policy of each stored kind that the files of format 1 lack, and what loading needs."""
     task, terminal = balancing(horizon=20), lambda x: 9 * x @ x
