@@ -6,7 +6,7 @@ import json
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
@@ -42,7 +42,7 @@ def _command() -> Iterator[None]:
         raise typer.Exit(1 if isinstance(error, TrainingError) else 2) from error
 
 
-def _policy(run: Path) -> Any:
+def _policy(run: Path) -> "dc.Policy":
     from ..training.folder import POLICY
 
     if not run.exists():
@@ -159,10 +159,9 @@ def fit(
         for path in filter(None, (out, plot)):
             if not path.parent.is_dir() or path.resolve() in map(Path.resolve, logs):
                 raise InputError(f"Cannot write {path}: it is a log, or its folder does not exist.")
-        columns: Any = {"inputs": _columns(inputs), "outputs": _columns(outputs)}
-        columns["time"] = None if time is None else _columns(time)[0]
-        read = [dc.read_log(path, dt=dt, **columns) for path in logs]
-        kind = sources.load_plant(model) if ":" in model else model
+        u, y, t = _columns(inputs), _columns(outputs), None if time is None else _columns(time)[0]
+        read = [dc.read_log(path, inputs=u, outputs=y, time=t, dt=dt) for path in logs]
+        kind = sources.from_file(model, dc.Plant) if ":" in model else model
         wrapping = [] if angles is None else [name.strip() for name in angles.split(",")]
         found = dc.identify(read, model=kind, states=states, angles=wrapping, seed=seed)
         typer.echo(json.dumps(found.to_dict(), indent=1) if as_json else found)

@@ -6,11 +6,13 @@ import runpy
 import sys
 import traceback
 from pathlib import Path
-from typing import Any
+from typing import TypeVar
 
 import dcontrol as dc
 
 from ..errors import InputError
+
+T = TypeVar("T")
 
 
 def registered() -> dict[str, importlib.metadata.EntryPoint]:
@@ -23,17 +25,13 @@ def _split(source: str) -> tuple[Path, str]:
     return (Path(file), name) if file.endswith(".py") else (Path(source), "task")
 
 
-def load_task(source: str) -> Any:
+def load_task(source: str) -> "dc.Task":
     """The task for `name`, `file.py` or `file.py:name`. The name may be a task or a function."""
-    return registered()[source].load()() if source in registered() else _from_file(source, dc.Task)
+    return registered()[source].load()() if source in registered() else from_file(source, dc.Task)
 
 
-def load_plant(source: str) -> Any:
-    """The plant for `file.py:name`."""
-    return _from_file(source, dc.Plant)
-
-
-def _from_file(source: str, kind: type) -> Any:
+def from_file(source: str, kind: type[T]) -> T:
+    """The task or the plant for `file.py:name`."""
     file, name = _split(source)
     if file.suffix != ".py":
         known = ", ".join(registered())

@@ -1,15 +1,23 @@
 """Logs, cut and packed into chunks of one length, so that one compiled program serves them all."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Iterable
+from dataclasses import replace
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import Self, TypeVar
 
+import equinox as eqx
+import jax
 import numpy as np
+from jaxtyping import Float, Int
 
 from ..errors import InputError
 from ..estimation.sequence import plant_inputs
 from ..model.log import Log, held_inputs
 from ..model.signals import Signals
+from ..runtime.arrays import Array
+from ..runtime.trees import take
+
+T = TypeVar("T")
 
 _LONGEST = 2560
 _HELD_OUT = 0.2
@@ -17,17 +25,67 @@ _BRIDGED = 2
 """An input that is missing for up to this many samples is held. A longer gap ends an experiment."""
 
 
-class Chunk(NamedTuple):
-    y: np.ndarray
-    held: np.ndarray
-    acting: np.ndarray
-    age: np.ndarray
+def concatenated(trees: Iterable[T]) -> T:
+    return jax.tree.map(lambda *parts: np.concatenate(parts), *trees)
+
+
+class Data(eqx.Module):
+    """Experiments end to end, with rows of missing outputs that fill each chunk up to `length`."""
+
+    y: Float[Array, "rows p"]
+    held: Float[Array, "rows m"]
+    acting: Float[Array, "rows m"]
+    age: Int[Array, " rows"]
     """Samples since the experiment began."""
-    left_out: np.ndarray
+    since_split: Int[Array, " rows"]
     """Samples since its held-out end began; negative before that."""
+    length: int = eqx.field(static=True)
+
+    @property
+    def chunks(self) -> list[Self]:
+        return [take(self, slice(i, i + self.length)) for i in range(0, len(self.y), self.length)]
+
+    def subset(self, count: int = 4) -> Self:
+        """At most so many chunks, spread evenly."""
+        chunks = self.chunks
+        picks = np.unique(np.linspace(0, len(chunks) - 1, count).round().astype(int))
+        return concatenated(chunks[i] for i in picks)
+
+    def masked(self, rows: Array) -> Self:
+        """Without the outputs where `rows` is true."""
+        return replace(self, y=np.where(rows[:, None], np.nan, self.y))
+
+    def training(self) -> Self:
+        return self.masked(self.since_split >= 0)
+
+    def held_out(self) -> Self:
+        """As if each experiment began shortly before its held-out end."""
+        age = self.since_split + 10
+        return replace(self.masked(age < 0), age=np.clip(age, 0, self.age))
 
 
-def pieces(logs: list[Log]) -> list[Log]:
+def packed(pieces: list[Log], signals: Signals | None = None) -> Data:
+    """For a plant with the delay and the limits of `signals`; by default, none."""
+    groups: list[list[Log]] = [[]]
+    for piece in pieces:
+        if sum(map(len, groups[-1])) + len(piece) > _LONGEST:
+            groups.append([])
+        groups[-1].append(piece)
+    rows = np.arange(max(sum(map(len, group)) for group in groups))
+
+    def experiment(piece: Log) -> Data:
+        age, inputs = np.arange(len(piece)), plant_inputs(signals, held_inputs(piece.u))
+        return Data(piece.y, *inputs, age, age - training_rows(piece), len(rows))
+
+    def chunk(group: list[Log]) -> Data:
+        count = sum(map(len, group))
+        full = take(concatenated(map(experiment, group)), np.minimum(rows, count - 1))
+        return replace(full.masked(rows >= count), age=full.age * (rows < count))
+
+    return concatenated(map(chunk, groups))
+
+
+def usable_pieces(logs: list[Log]) -> list[Log]:
     """The stretches whose inputs are known, none longer than a chunk."""
     found = []
     for log in logs:
@@ -52,58 +110,6 @@ def pieces(logs: list[Log]) -> list[Log]:
     return found
 
 
-def fitted_rows(piece: Log) -> int:
+def training_rows(piece: Log) -> int:
     """How many of a piece's first rows are not held out."""
     return len(piece) - max(1, round(_HELD_OUT * len(piece)))
-
-
-@dataclass(frozen=True)
-class Data:
-    chunks: list[Chunk]
-
-    @staticmethod
-    def of(found: list[Log], signals: Signals | None = None) -> "Data":
-        """For a plant with the delay and the limits of `signals`; by default, none."""
-        groups: list[list[Chunk]] = [[]]
-        for piece in found:
-            if sum(len(part.y) for part in groups[-1]) + len(piece) > _LONGEST:
-                groups.append([])
-            age, inputs = np.arange(len(piece)), plant_inputs(signals, held_inputs(piece.u))
-            groups[-1].append(Chunk(piece.y, *inputs, age, age - fitted_rows(piece)))
-        joined = [Chunk(*map(np.concatenate, zip(*group, strict=True))) for group in groups]
-        length = max(len(chunk.y) for chunk in joined)
-
-        def padded(chunk: Chunk) -> Chunk:
-            rows = np.arange(length)
-            full = Chunk(*(a[np.minimum(rows, len(a) - 1)] for a in chunk))
-            real = rows < len(chunk.y)
-            return full._replace(y=np.where(real[:, None], full.y, np.nan), age=full.age * real)
-
-        return Data([padded(chunk) for chunk in joined])
-
-    def joined(self, name: str) -> np.ndarray:
-        """One field of all chunks, end to end."""
-        return np.concatenate([getattr(chunk, name) for chunk in self.chunks])
-
-    def sample(self, count: int = 4) -> "Data":
-        """At most so many chunks, spread evenly."""
-        picks = np.unique(np.linspace(0, len(self.chunks) - 1, count).round().astype(int))
-        return Data([self.chunks[i] for i in picks])
-
-    def hiding(self, hidden: Any) -> "Data":
-        """Without the outputs of the rows where `hidden(chunk)` is true."""
-        return replace(
-            self,
-            chunks=[
-                chunk._replace(y=np.where(hidden(chunk)[:, None], np.nan, chunk.y))
-                for chunk in self.chunks
-            ],
-        )
-
-    def held_out(self) -> "Data":
-        """As if each experiment began shortly before its held-out end."""
-        late = self.hiding(lambda chunk: chunk.left_out < -10).chunks
-        return Data([c._replace(age=np.clip(c.left_out + 10, 0, c.age)) for c in late])
-
-    def fitted(self) -> "Data":
-        return self.hiding(lambda chunk: chunk.left_out >= 0)

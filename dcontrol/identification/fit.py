@@ -1,21 +1,28 @@
-"""Maximum a posteriori parameters by Levenberg-Marquardt, in turn with the noise and the prior."""
+"""The prediction-error method: the parameters, noise levels and prior of a model, fitted in turn.
 
-import dataclasses
+The parameters take Levenberg-Marquardt steps to their maximum a posteriori, the noise levels take
+steps of Fisher scoring, and the prior's precisions follow the evidence (MacKay, 1992).
+"""
+
 from dataclasses import dataclass, replace
-from typing import Any
+from itertools import compress
+from typing import NamedTuple
 
 import jax
 import numpy as np
+from jaxtyping import Bool, Float, Int, PyTree
 
 from ..estimation.belief import Belief
 from ..model.plant import Plant
 from ..model.signals import wrap
-from ..runtime.arrays import to_numpy
+from ..runtime.arrays import Array, to_numpy
+from ..solvers.least_squares import levenberg_marquardt_step
 from . import likelihood
-from .data import Chunk, Data
+from .data import Data, concatenated
 from .likelihood import Errors, Noise
 
-_PATIENCE = 15
+_WARM_UP = 15
+"""The steps for which a network's weights decay towards their first values, and not to zero."""
 
 
 @dataclass(frozen=True)
@@ -26,28 +33,28 @@ class Prior:
     """
 
     free: tuple[bool, ...]
-    centre: np.ndarray
-    scale: np.ndarray
-    precision: np.ndarray
+    centre: Float[np.ndarray, " k"]
+    scale: Float[np.ndarray, " k"]
+    precision: Float[np.ndarray, " k"]
     """In units of `scale`."""
-    group: np.ndarray
+    group: Int[np.ndarray, " k"]
 
 
 @dataclass(frozen=True)
 class Fit:
     plant: Plant
     noise: Noise
-    sizes: np.ndarray
+    sizes: Float[np.ndarray, " levels"]
     """Of each state and output: the noise levels stay within some decades of these."""
     prior: Prior
-    learned: np.ndarray
+    learned: Bool[np.ndarray, " levels"]
     """Which noise levels are being learned."""
     steps: int = 0
 
     @property
     def values(self) -> np.ndarray:
-        pairs = zip(jax.tree.leaves(self.plant.params), self.prior.free, strict=True)
-        return np.concatenate([np.ravel(leaf) for leaf, free in pairs if free])
+        leaves = compress(jax.tree.leaves(self.plant.params), self.prior.free)
+        return np.concatenate([np.ravel(leaf) for leaf in leaves])
 
     @property
     def offset(self) -> np.ndarray:
@@ -55,51 +62,36 @@ class Fit:
         moving = self.prior.scale > 0
         return (self.values - self.prior.centre)[moving] / self.prior.scale[moving]
 
-    def as_params(self, values: np.ndarray) -> Any:
-        """The parameters, with these values in their free leaves."""
-        leaves, structure = jax.tree.flatten(self.plant.params)
+    @property
+    def is_process(self) -> np.ndarray:
+        """Which noise levels are on the states."""
+        return np.arange(len(self.sizes)) < len(self.plant.states)
+
+    def as_params(self, values: np.ndarray, others: PyTree) -> PyTree:
+        """The parameters `others`, with these values in their free leaves."""
+        leaves, structure = jax.tree.flatten(others)
         for i in np.flatnonzero(self.prior.free):
             own, values = np.split(values, [np.size(leaves[i])])
             leaves[i] = own.reshape(np.shape(leaves[i]))
         return structure.unflatten(leaves)
 
     def with_values(self, values: np.ndarray) -> "Fit":
-        return replace(self, plant=dataclasses.replace(self.plant, params=self.as_params(values)))
+        params = self.as_params(values, self.plant.params)
+        return replace(self, plant=replace(self.plant, params=params))
 
-    def with_levels(self, levels: np.ndarray) -> "Fit":
+    def with_levels(self, levels: Array) -> "Fit":
         levels = np.clip(levels, np.log(1e-7 * self.sizes), np.log(3 * self.sizes))
         return replace(self, noise=self.noise._replace(levels=levels))
 
     def errors(self, data: Data) -> Errors:
-        """On all chunks, end to end."""
-        parts = [to_numpy(likelihood.errors(self.plant, self.noise, c)) for c in data.chunks]
-        return Errors(*map(np.concatenate, zip(*parts, strict=True)))
+        return concatenated(likelihood.errors(self.plant, self.noise, c) for c in data.chunks)
 
-    def relative(self, y: np.ndarray, other: np.ndarray) -> np.ndarray:
+    def relative(self, y: Array, other: Array) -> Array:
         """`y - other`, in units of the outputs' sizes."""
-        return wrap(y - other, self.plant.signals.output_angles) / self.sizes[-y.shape[1] :]
-
-    def growth(self, data: Data) -> float:
-        """The largest Lyapunov exponent along the filtered states, for each sample."""
-        first = data.sample(1)
-        slopes = self.errors(first).A[np.isfinite(first.joined("y")).any(1)]
-        change, total = np.random.default_rng(0).normal(size=slopes.shape[1]), 0.0
-        for A in slopes:
-            change = A @ change
-            total += np.log(size := np.linalg.norm(change) + 1e-300)
-            change /= size
-        return float(total / max(len(slopes), 100))
-
-    def with_states(self, x: np.ndarray) -> "Fit":
-        """With the first state's prior as wide as these states."""
-        angles = self.plant.signals.state_angles
-        spread = np.maximum(x.std(0), 0.03 * self.sizes[: len(angles)])
-        prior = Belief(np.where(angles, 0, x.mean(0)), np.diag(np.where(angles, 2, spread)))
-        return replace(self, noise=self.noise._replace(prior=prior))
+        return wrap(y - other, self.plant.signals.output_angles) / self.sizes[~self.is_process]
 
 
-@dataclass(frozen=True)
-class Quadratic:
+class Quadratic(NamedTuple):
     """The negative log-likelihood near a fit, by the moving numbers in units of their scales."""
 
     information: np.ndarray
@@ -108,38 +100,29 @@ class Quadratic:
     """Of each squared error."""
     value: float
 
-    @staticmethod
-    def at(fit: Fit, data: Data) -> "Quadratic":
-        moving = fit.prior.scale > 0
-        information, gradient, parts = 0, 0, []
-        for chunk in data.chunks:
-            found, J = likelihood.slopes(fit.plant, fit.prior.free, fit.noise, chunk)
-            found, J = to_numpy(found), np.asarray(J)
-            J = J if moving.all() else J[:, moving]
-            information += J.T @ J
-            gradient += (found.error / np.sqrt(found.variance)).ravel() @ J
-            parts.append(found[:2])
-        error, variance = map(np.concatenate, zip(*parts, strict=True))
-        share, scale = 1 / _alike(error / np.sqrt(variance)), fit.prior.scale[moving]
-        return Quadratic(
-            share * information * np.outer(scale, scale),
-            share * gradient * scale,
-            share / variance,
-            share * float(np.sum(error**2 / variance)) / 2,
-        )
+
+def quadratic_model(fit: Fit, data: Data) -> Quadratic:
+    moving, information, gradient, parts = fit.prior.scale > 0, 0, 0, []
+    for chunk in data.chunks:
+        found, J = likelihood.jacobian(fit.plant, fit.prior.free, fit.noise, chunk)
+        found, J = to_numpy(found), np.asarray(J)
+        J = J if moving.all() else J[:, moving]
+        information += J.T @ J
+        gradient += (found.error / np.sqrt(found.variance)).ravel() @ J
+        parts.append(found[:2])
+    error, variance = concatenated(parts)
+    # Correlated errors are worth fewer independent ones: this share, for an AR(1) process.
+    white, scale = error / np.sqrt(variance), fit.prior.scale[moving]
+    correlation = np.clip(np.sum(white[1:] * white[:-1]) / (np.sum(white**2) + 1e-300), 0, 0.98)
+    share = (1 - correlation) / (1 + correlation)
+    information, gradient = share * information * np.outer(scale, scale), share * gradient * scale
+    return Quadratic(information, gradient, share / variance, share * np.sum(white**2) / 2)
 
 
-def _alike(whitened: np.ndarray) -> float:
-    """How many errors in a row count as one, as they are correlated. It is 1 for a right model."""
-    likeness = np.sum(whitened[1:] * whitened[:-1]) / (np.sum(whitened**2) + 1e-300)
-    likeness = float(np.clip(likeness, 0, 0.98))
-    return (1 + likeness) / (1 - likeness)
-
-
-def noise_step(fit: Fit, data: Data) -> tuple[Fit, float]:
+def _noise_step(fit: Fit, data: Data) -> tuple[Fit, float]:
     """One step of Fisher scoring on the noise levels, and about what it gains."""
-    parts = [to_numpy(likelihood.noise_slopes(fit.plant, fit.noise, c)) for c in data.chunks]
-    information, gradient = (sum(each) for each in zip(*parts, strict=True))
+    parts = [to_numpy(likelihood.noise_information(fit.plant, fit.noise, c)) for c in data.chunks]
+    information, gradient = (np.sum(each, 0) for each in zip(*parts, strict=True))
     if not (np.isfinite(information).all() and np.isfinite(gradient).all()):
         return fit, 0.0
     information = information * np.outer(fit.learned, fit.learned)
@@ -149,9 +132,22 @@ def noise_step(fit: Fit, data: Data) -> tuple[Fit, float]:
     return moved, float(gradient @ (fit.noise.levels - moved.noise.levels) / 2)
 
 
-def _by_evidence(prior: Prior, offset: np.ndarray, information: np.ndarray) -> Prior:
+def with_likeliest_noise(fit: Fit, data: Data) -> Fit:
+    """The same model, with the noise levels under which it is likeliest."""
+    relative = np.mean((fit.noise.levels - np.log(fit.sizes))[~fit.is_process])
+    # From a level near zero, the likelihood has too little slope to climb.
+    levels = np.maximum(fit.noise.levels, np.log(0.1 * fit.sizes) + relative)
+    fit = replace(fit, learned=np.ones_like(fit.learned), noise=Noise(levels, fit.noise.prior))
+    for _ in range(30):
+        fit, gained = _noise_step(fit, data)
+        if gained < 0.05:
+            break
+    return fit
+
+
+def _by_evidence(fit: Fit, information: np.ndarray) -> Prior:
     """MacKay's update: a group's precision is its well-determined numbers over its squared size."""
-    moving = prior.scale > 0
+    prior, offset, moving = fit.prior, fit.offset, fit.prior.scale > 0
     group, precision = prior.group[moving], prior.precision[moving]
     inverse = np.linalg.inv(information + np.diag(precision + 1e-12 * np.diag(information)))
     determined = np.clip(1 - precision * np.diag(inverse), 0, 1)
@@ -163,77 +159,68 @@ def _by_evidence(prior: Prior, offset: np.ndarray, information: np.ndarray) -> P
 
 
 def _step(fit: Fit, data: Data, local: Quadratic, damping: float) -> tuple[Fit, float, float]:
-    """One step of Levenberg-Marquardt, if one helps; what it gains; and the next damping."""
-    prior, offset = fit.prior, fit.offset
-    moving = prior.scale > 0
-    precision = prior.precision[moving]
-    gradient, before = local.gradient + precision * offset, local.value + precision @ offset**2 / 2
-    for _ in range(8):
-        damping = max(damping, 1e-13 * np.trace(local.information))
-        step = np.linalg.solve(local.information + np.diag(precision + damping), -gradient)
+    """One step of the parameters, if one helps; what it gains; and the next damping."""
+    offset, moving = fit.offset, fit.prior.scale > 0
+    precision = fit.prior.precision[moving]
+
+    def moved(step: np.ndarray) -> Fit:
         values = fit.values
-        values[moving] += step * prior.scale[moving]
-        trial = fit.with_values(values)
-        with np.errstate(all="ignore"):
-            after = np.sum(trial.errors(data).error ** 2 * local.weights) / 2
-        actual = before - after - precision @ (offset + step) ** 2 / 2
-        expected = step @ (damping * step - gradient) / 2
-        if actual > 0:
-            return trial, actual, damping * max(0.2, 1 - (2 * min(actual / expected, 1) - 1) ** 3)
-        if expected < 1e-3:
-            break
-        damping *= 4
-    return fit, 0.0, damping
+        values[moving] += step * fit.prior.scale[moving]
+        return fit.with_values(values)
+
+    @np.errstate(all="ignore")
+    def decrease(step: np.ndarray) -> float:
+        after = np.sum(moved(step).errors(data).error ** 2 * local.weights)
+        return local.value - (after + precision @ ((offset + step) ** 2 - offset**2)) / 2
+
+    normal = local.information + np.diag(precision), local.gradient + precision * offset
+    step, gained, damping = levenberg_marquardt_step(*normal, decrease, damping)
+    return moved(step), gained, damping
 
 
-def descend(fit: Fit, data: Data, iterations: int) -> Fit:
-    """Up to so many steps of the parameters, and between them of the noise and the prior."""
-    damping, quiet, grouped = None, 0, fit.prior.group >= 0
+def optimised(fit: Fit, data: Data, iterations: int) -> Fit:
+    """After up to so many steps of the parameters, and between them of the noise and the prior."""
+    damping, stalled, grouped = None, 0, fit.prior.group >= 0
     for count in range(iterations):
         gained = 0.0
         if fit.learned.any() and (count < 10 or count % 2):
-            fit, gained = noise_step(fit, data)
-        local = Quadratic.at(fit, data)
+            fit, gained = _noise_step(fit, data)
+        local = quadratic_model(fit, data)
         if not (np.isfinite(local.information).all() and np.isfinite(local.value)):
             break
-        # A network's weights are held near their first values until it has found some use. Drawn
-        # towards zero from the start, it would stay silent.
-        if fit.steps == _PATIENCE:
+        # Drawn towards zero from the start, a network would never come to affect the outputs.
+        if fit.steps == _WARM_UP:
             centre = np.where(grouped, 0, fit.prior.centre)
             fit = replace(fit, prior=replace(fit.prior, centre=centre))
         fit = replace(fit, steps=fit.steps + 1)
-        if grouped.any() and fit.steps > _PATIENCE and count % 2:
-            fit = replace(fit, prior=_by_evidence(fit.prior, fit.offset, local.information))
+        if grouped.any() and fit.steps > _WARM_UP and count % 2:
+            fit = replace(fit, prior=_by_evidence(fit, local.information))
         damping = damping or 1e-2 * (np.diag(local.information).mean() + 1e-9)
         fit, step_gain, damping = _step(fit, data, local, damping)
-        quiet = quiet + 1 if step_gain + gained < 0.02 + 2e-5 * local.value else 0
-        if quiet >= 3 and not (grouped.any() and fit.steps <= _PATIENCE + 4):
+        stalled = stalled + 1 if step_gain + gained < 0.02 + 2e-5 * local.value else 0
+        if stalled >= 3 and not (grouped.any() and fit.steps <= _WARM_UP + 4):
             break
     return fit
 
 
-def misses(fit: Fit, data: Data, span: float = np.inf) -> np.ndarray:
-    """The errors on held-out rows, of free runs that see 10 outputs again after each `span`."""
-
-    def hidden(chunk: Chunk) -> np.ndarray:
-        return (chunk.left_out >= 0) & (np.maximum(chunk.left_out, 0) % (span + 10) < span)
-
-    expected, y = fit.errors(data.hiding(hidden)).expected, data.joined("y")
-    with np.errstate(all="ignore"):
-        error = np.nan_to_num(wrap(expected - y, fit.plant.signals.output_angles), nan=np.inf)
-    asked = np.concatenate([hidden(chunk) for chunk in data.chunks])
-    return np.where(asked[:, None] & np.isfinite(y), error, np.nan)
+def filtered_rows(data: Data) -> Array:
+    """Which rows have a state that outputs have just determined."""
+    return np.isfinite(data.y).any(1) & (data.age >= 3)
 
 
-def score(fit: Fit, data: Data) -> float:
-    """The mean logarithm of the held-out error, over outputs and over short and long runs.
+def likeliest(fit: Fit, data: Data, iterations: int) -> Fit:
+    """The `optimised` fit, with the first state's prior as wide as the filtered states."""
+    fit = optimised(fit, data, iterations)
+    x, angles = fit.errors(data).x[filtered_rows(data)], fit.plant.signals.state_angles
+    if not np.isfinite(x).all():
+        return fit
+    spread = np.maximum(x.std(0), 0.03 * fit.sizes[fit.is_process])
+    prior = Belief(np.where(angles, 0, x.mean(0)), np.diag(np.where(angles, 2, spread)))
+    return replace(fit, noise=fit.noise._replace(prior=prior))
 
-    Errors past an output's own size count alike, so a chaotic plant is judged by its short runs.
-    """
-    size, total = fit.sizes[len(fit.plant.states) :], 0.0
-    for span, weight in ((5, 0.25), (25, 0.25), (np.inf, 0.5)):
-        error = np.minimum(np.abs(misses(fit, data, span)) / size, 3)
-        seen = ~np.isnan(error)
-        mean = np.sum(np.where(seen, error, 0) ** 2, 0) / np.maximum(seen.sum(0), 1)
-        total += weight * float(np.mean(np.log(1 / (1 / (mean + 1e-16) + 4)))) / 2
-    return total
+
+def on_all_data(fit: Fit, data: Data) -> Fit:
+    """With the held-out rows fitted too, and the chunks that the search did not use."""
+    few = data.subset()
+    fit = optimised(fit, few, 30)
+    return optimised(fit, data, 6) if len(data.y) > len(few.y) else fit

@@ -1,8 +1,7 @@
 """Learn a plant from logs."""
 
-import dataclasses
 from collections.abc import Sequence
-from typing import Any
+from dataclasses import replace
 
 import jax
 import numpy as np
@@ -12,13 +11,13 @@ from ..model import signals
 from ..model.log import Log, as_logs, check_same_signals
 from ..model.plant import Plant
 from ..runtime import checks
-from ..runtime.arrays import is_eager
-from . import stages
+from ..runtime.arrays import ArrayLike, is_eager
 from .black_box import BlackBox
-from .data import Data, pieces
-from .fit import Fit, misses
+from .data import Data, packed, usable_pieces
+from .fit import Fit, filtered_rows, on_all_data, with_likeliest_noise
 from .grey_box import grey_box, standard_errors
 from .model import Model
+from .selection import held_out_errors
 
 _KINDS = ("linear", "piecewise", "neural")
 _MOST_WEIGHTS = 4000
@@ -29,14 +28,16 @@ def identify(
     *,
     states: int | None = None,
     model: str | Plant = "neural",
-    angles: Sequence[Any] = (),
-    input_limits: Any = None,
+    angles: Sequence[str | int] = (),
+    input_limits: signals.Limits | None = None,
     seed: int = 0,
     width: int = 24,
     fit: Sequence[str] | None = None,
-    x0: Any = None,
+    x0: ArrayLike | None = None,
 ) -> Model:
-    """Fit a state-space model, and its noise levels, by the extended Kalman filter's likelihood.
+    """Fit a state-space model, and its noise levels, by the prediction-error method.
+
+    That is maximum likelihood, with the likelihood from an extended Kalman filter.
 
     Args:
         states: the model's order. By default it is chosen on held-out data.
@@ -51,7 +52,7 @@ def identify(
     if not is_eager():
         raise InputError("`identify` cannot run under jit, vmap or grad.")
     logs = as_logs(logs)
-    first, found = logs[0], pieces(logs)
+    first, pieces = logs[0], usable_pieces(logs)
     states = None if states is None else checks.count(states, "states")
     seed = checks.count(seed, "seed", least=0)
     with jax.enable_x64(True):
@@ -59,21 +60,22 @@ def identify(
             check_same_signals(first, model.dt, model.inputs, model.outputs, "The log", "`model`")
             if states not in (None, len(model.states)) or len(angles) or input_limits is not None:
                 raise InputError("A plant has its own `states`, `angles` and `input_limits`.")
-            data = Data.of(found, model.signals)
+            data = packed(pieces, model.signals)
             best = grey_box(model, data, fit, x0, seed)
-            return _finished(best, stages.on_all_data(best, data), data, "grey box")
+            return _finished(best, on_all_data(best, data), data, "grey box")
         if model not in _KINDS:
             raise InputError(f"`model` must be one of {_KINDS} or a plant, not {model!r}.")
         if fit is not None or x0 is not None:
             raise InputError("`fit` and `x0` go with a plant as the `model`.")
+        by_index: dict[str | int, str] = dict(enumerate(first.outputs))
         angles = [angles] if isinstance(angles, str) else list(angles)
-        angles = [dict(enumerate(first.outputs)).get(a, a) for a in angles]
+        angles = [by_index.get(a, a) for a in angles]
         checks.known(angles, first.outputs, "angles")
         limits = signals.limits(input_limits, len(first.inputs), "input_limits")
         width = checks.count(width, "width") * (model != "linear")
         _check_size(states or min(len(first.outputs) + 2, 12), first, width)
-        found = [piece.with_inputs(np.clip(piece.u, *limits)) for piece in found]
-        search = BlackBox(found, np.isin(first.outputs, angles), seed)
+        pieces = [piece.with_inputs(np.clip(piece.u, *limits)) for piece in pieces]
+        search = BlackBox(pieces, np.isin(first.outputs, angles), seed)
         if model == "linear":
             best, final = search.linear(states)
         else:
@@ -91,33 +93,33 @@ def _check_size(states: int, log: Log, width: int) -> None:
         )
 
 
-def _finished(best: Fit, fit: Fit, data: Data, kind: str, limits: Any = None) -> Model:
+def _finished(
+    best: Fit, fit: Fit, data: Data, kind: str, limits: tuple[np.ndarray, np.ndarray] | None = None
+) -> Model:
     """`best` has not seen the held-out rows, and `fit` has. A black box has `limits`."""
-    few, n = data.sample(), len(fit.plant.states)
-    error, y = misses(stages.with_its_noise(best, few.fitted()), data), data.joined("y")
-    seen = ~np.isnan(error)
+    few, n = data.subset(), len(fit.plant.states)
+    error, y = held_out_errors(with_likeliest_noise(best, few.training()), data), data.y
     with np.errstate(all="ignore"):
-        rmse = np.sqrt(np.sum(np.where(seen, error, 0) ** 2, 0) / seen.sum(0))
-    shown = slice(len(data.chunks[0].y))
-    held_out = np.stack([y[shown], y[shown] + error[shown]])
+        rmse = np.sqrt(np.nansum(error**2, 0) / np.sum(~np.isnan(error), 0))
+    held_out = np.stack([y[: data.length], y[: data.length] + error[: data.length]])
 
     errors = standard_errors(fit, data) if limits is None else None
-    fit = stages.with_its_noise(fit, few)
-    examples = np.hstack([fit.errors(few).x, few.joined("held"), few.joined("acting")])
-    examples = examples[stages.visited(few)]
+    fit = with_likeliest_noise(fit, few)
+    examples = np.hstack([fit.errors(few).x, few.held, few.acting])[filtered_rows(few)]
     examples = examples[np.isfinite(examples).all(1)]
     if not len(examples):
         raise SolveError("The fit diverged. Try fewer `states`, or another `seed`.")
     plant, levels = fit.plant, np.exp(fit.noise.levels)
     if fit.prior.scale is best.prior.scale and kind in ("neural", "piecewise"):
-        # A network errs more on new data than on its own, and a filter must allow for that.
-        unseen = np.exp(stages.with_its_noise(best, few.held_out()).noise.levels)
+        # A network errs more on new data than on its own, and a filter must allow for that. The
+        # levels of `best` apply only if `fit` descends from it, and so has the same states.
+        unseen = np.exp(with_likeliest_noise(best, few.held_out()).noise.levels)
         levels[:n] = np.maximum(levels, unseen)[:n]
     low, high = limits or plant.input_limits
     examples[:, :n] = signals.wrap(examples[:, :n], plant.signals.state_angles)
-    plant = dataclasses.replace(
+    plant = replace(
         plant,
-        signals=dataclasses.replace(
+        signals=replace(
             plant.signals, low=low, high=high, process_noise=levels[:n], sensor_noise=levels[n:]
         ),
         data=examples[np.linspace(0, len(examples) - 1, 256).astype(int), : -len(plant.inputs)],

@@ -1,13 +1,18 @@
-"""The filter's innovations on a chunk, and their slopes."""
+"""The extended Kalman filter's innovations on a chunk, and their derivatives.
+
+With innovations e of variance v, the negative log-likelihood is `sum(e^2 / v + log v) / 2`.
+"""
 
 import dataclasses
 import functools
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jaxtyping import Float, PyTree
 
 from ..estimation.belief import Belief
 from ..estimation.sequence import Record, Row, run_filter
@@ -15,7 +20,7 @@ from ..linear.dense import product
 from ..model.plant import Plant
 from ..runtime.arrays import Array
 from ..runtime.jit import jit
-from .data import Chunk
+from .data import Data
 
 
 class Noise(NamedTuple):
@@ -23,17 +28,17 @@ class Noise(NamedTuple):
 
     levels: Array
     prior: Belief
-    doubt: Array = np.ones(())
-    """Below 1 the filter stops correcting even an unstable model, once it has found the state."""
+    fading: Array = np.ones(())
+    """A factor on the filter's spread. Below 1 it stops correcting even an unstable model."""
 
 
-def _rows(plant: Plant, noise: Noise, chunk: Chunk) -> Row:
+def _filtered(plant: Plant, noise: Noise, chunk: Data) -> Row:
     n, levels = len(plant.states), jnp.exp(noise.levels)
     # While the belief is still wide its linearisation is poor, and more noise allows for that.
     width = jnp.sqrt(jnp.sum(noise.prior.root**2, 1))
     process = jnp.hypot(levels[None, :n], 0.03 * width[None] * 0.2 ** chunk.age[:, None])
-    doubt = jnp.where(chunk.age < 30, 1, noise.doubt)
-    record = Record(chunk.y, chunk.held, chunk.acting, process, chunk.age == 0, doubt)
+    fading = jnp.where(chunk.age < 30, 1, noise.fading)
+    record = Record(chunk.y, chunk.held, chunk.acting, process, chunk.age == 0, fading)
     return run_filter(plant, record, noise.prior, levels[n:], slopes=lax.stop_gradient)
 
 
@@ -42,7 +47,7 @@ class Errors(NamedTuple):
 
     error: Array
     variance: Array
-    expected: Array
+    predicted: Array
     x: Array
     A: Array
 
@@ -53,64 +58,65 @@ def _errors(rows: Row) -> Errors:
 
 
 @jit
-def errors(plant: Plant, noise: Noise, chunk: Chunk) -> Errors:
-    return _errors(_rows(plant, noise, chunk))
+def errors(plant: Plant, noise: Noise, chunk: Data) -> Errors:
+    return _errors(_filtered(plant, noise, chunk))
 
 
 @jit
-def noise_slopes(plant: Plant, noise: Noise, chunk: Chunk) -> tuple[Array, Array]:
+def noise_information(plant: Plant, noise: Noise, chunk: Data) -> tuple[Array, Array]:
     """The Fisher information of the noise levels, and the negative log-likelihood's gradient."""
 
     def of(levels: Array) -> tuple[tuple[Array, Array], Errors]:
-        found = _errors(_rows(plant, noise._replace(levels=levels), chunk))
+        found = _errors(_filtered(plant, noise._replace(levels=levels), chunk))
         return (found.error.ravel(), jnp.log(found.variance).ravel()), found
 
-    (moved, widened), found = jax.jacfwd(of, has_aux=True)(noise.levels)
+    (d_error, d_log_variance), found = jax.jacfwd(of, has_aux=True)(noise.levels)
     deviation = jnp.sqrt(found.variance.ravel())
-    moved, whitened = moved / deviation[:, None], found.error.ravel() / deviation
-    information = moved.T @ moved + widened.T @ widened / 2
-    return information, whitened @ moved + (1 - whitened**2) @ widened / 2
+    d_error, whitened = d_error / deviation[:, None], found.error.ravel() / deviation
+    information = d_error.T @ d_error + d_log_variance.T @ d_log_variance / 2
+    return information, whitened @ d_error + (1 - whitened**2) @ d_log_variance / 2
 
 
 @jit
-def slopes(plant: Plant, free: Any, noise: Noise, chunk: Chunk) -> tuple[Errors, Array]:
-    """The errors, and the slope of each whitened one by the parameters that `free` marks.
+def jacobian(
+    plant: Plant, free: tuple[bool, ...], noise: Noise, chunk: Data
+) -> tuple[Errors, Float[Array, "errors parameters"]]:
+    """The errors, and the Jacobian of the whitened ones by the leaves that `free` marks.
 
     The filter's gains are held fixed. That is Gauss-Newton with the states marginalised out, and it
-    costs one linear recursion in place of a filter for each parameter.
+    costs one linear recursion, of the state's sensitivity S, in place of a filter for each column.
     """
-    rows = _rows(plant, noise, chunk)
-    leaves, structure = jax.tree.flatten(plant.params)
-    places = [i for i, is_free in enumerate(free) if is_free]
+    rows = _filtered(plant, noise, chunk)
+    params, fixed = eqx.partition(plant.params, jax.tree.structure(plant.params).unflatten(free))
 
-    def own(before: Array, after: Array, held: Array, acting: Array) -> Array:
-        def both(values: list[Array]) -> Array:
-            given = dict(zip(places, values, strict=True))
-            params = structure.unflatten([given.get(i, leaf) for i, leaf in enumerate(leaves)])
-            varied = dataclasses.replace(plant, params=params)
+    def partials(before: Array, after: Array, held: Array, acting: Array) -> Array:
+        def both(params: PyTree) -> Array:
+            varied = dataclasses.replace(plant, params=eqx.combine(params, fixed))
             return jnp.concatenate([varied.advance(after, acting), varied.measure(before, held)])
 
-        blocks = jax.jacrev(both)([leaves[i] for i in places])
+        blocks = jax.tree.leaves(jax.jacrev(both)(params))
         return jnp.concatenate([block.reshape(len(block), -1) for block in blocks], 1)
 
-    def step(S: Array, row: tuple[Any, ...]) -> tuple[Array, Array]:
-        own, A, C, innovations, age = row
+    def step(S: Array, row: tuple) -> tuple[Array, Array]:
+        direct, A, C, innovations, age = row
 
-        def output(S: Array, row: tuple[Any, ...]) -> tuple[Array, Array]:
-            own, C, (_, variance, gain, seen) = row
-            moved = jnp.where(seen, -own - _thin(C[None], S)[0], 0)
-            return S + gain[:, None] * moved[None], jnp.where(seen, moved * lax.rsqrt(variance), 0)
+        def output(S: Array, row: tuple) -> tuple[Array, Array]:
+            direct, C, (_, variance, gain, seen) = row
+            d_error = jnp.where(seen, -direct - _small_product(C[None], S)[0], 0)
+            return S + gain[:, None] * d_error[None], jnp.where(
+                seen, d_error * lax.rsqrt(variance), 0
+            )
 
-        S, moved = lax.scan(output, jnp.where(age == 0, 0, S), (own[len(A) :], C, innovations))
-        return _thin(A, S) + own[: len(A)], moved
+        S, d_error = lax.scan(output, jnp.where(age == 0, 0, S), (direct[len(A) :], C, innovations))
+        return _small_product(A, S) + direct[: len(A)], d_error
 
-    direct = jax.vmap(own)(rows.before, rows.after.mean, chunk.held, chunk.acting)
+    direct = jax.vmap(partials)(rows.before, rows.after.mean, chunk.held, chunk.acting)
     first = jnp.zeros((len(plant.states), direct.shape[2]))
     J = lax.scan(step, first, (direct, rows.A, rows.C, rows.innovations, chunk.age))[1]
     return _errors(rows), J.reshape(-1, J.shape[2])
 
 
-def _thin(M: Array, wide: Array) -> Array:
+def _small_product(M: Array, wide: Array) -> Array:
     """`M @ wide` for a small M, as one fused loop."""
     if len(wide) > 12:
         return product(M, wide)

@@ -1,12 +1,12 @@
 """What `identify` returns."""
 
 import os
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import equinox as eqx
 import jax
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Float, PyTree
 
 from ..errors import InputError
 from ..estimation.sequence import plant_inputs
@@ -19,7 +19,8 @@ from ..runtime.jit import jit
 from ..runtime.precision import precise
 from ..runtime.registry import stored
 
-_DIGITS: Any = {"float": "{:.5g}".format}
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 
 @stored("Model")
@@ -37,7 +38,7 @@ class Model(eqx.Module):
     """Each output's standard deviation, to compare `rmse` with."""
     held_out: Float[Array, "2 steps p"]
     """Some measured outputs, and that free run; NaN where it was not running."""
-    std_errors: Any
+    std_errors: PyTree
     """For a user's own plant, shaped like its `params`."""
     examples: Float[Array, "k n+2m"]
     """Rows of (the filtered state, the inputs before and after it), for `DirectControl`."""
@@ -45,7 +46,7 @@ class Model(eqx.Module):
     samples: int = eqx.field(static=True)
 
     @property
-    def params(self) -> Any:
+    def params(self) -> PyTree:
         return self.plant.params
 
     @precise
@@ -62,7 +63,7 @@ class Model(eqx.Module):
             [early.y, _free_run(plant, early.x[-1], acting[seen - 1 : -1], held[seen:])]
         )
 
-    def plot(self, path: str | os.PathLike | None = None, *, log: Log | None = None) -> Any:
+    def plot(self, path: str | os.PathLike | None = None, *, log: Log | None = None) -> "Figure":
         """A matplotlib figure of the free run on the held-out samples, or on `log`."""
         from ..report.model import plot_model
 
@@ -72,7 +73,7 @@ class Model(eqx.Module):
         """The figures, as JSON holds them."""
         plant = self.plant
 
-        def plain(tree: Any) -> Any:
+        def plain(tree: PyTree) -> PyTree:
             return jax.tree.map(lambda a: np.ma.masked_invalid(a).tolist(), tree)
 
         def by_output(values: Array) -> dict[str, float]:
@@ -100,7 +101,8 @@ class Model(eqx.Module):
         for value, (path, error) in pairs:
             if np.any(error):
                 name = jax.tree_util.keystr(path, simple=True, separator=".")
-                shown = (np.array2string(np.array(a), formatter=_DIGITS) for a in (value, error))
+                with np.printoptions(formatter={"float": "{:.5g}".format}):
+                    shown = [np.array2string(np.array(a)) for a in (value, error)]
                 unseen = " (the logs do not determine it)" * bool(np.isinf(error).any())
                 lines.append(f"{name} = {' ± '.join(shown)}{unseen}")
         return "\n".join(lines)
@@ -108,5 +110,5 @@ class Model(eqx.Module):
 
 @jit
 def _free_run(plant: Plant, x: Array, acting: Array, held: Array) -> Array:
-    states = jax.lax.scan(lambda x, u: (plant.advance(x, u),) * 2, x, acting)[1]
+    states = jax.lax.scan(lambda x, u: (x := plant.advance(x, u), x), x, acting)[1]
     return jax.vmap(plant.measure)(states, held)

@@ -1,4 +1,8 @@
-"""The functions of a learned plant: a linear part, and a network with one hidden layer."""
+"""The functions of a learned plant: a linear part, and a network with one hidden layer.
+
+Raiko and Tornio (2005) control with such a neural state-space model, and Rosenqvist and Karlström
+(2005) with a piecewise linear one.
+"""
 
 from dataclasses import dataclass
 

@@ -6,8 +6,10 @@ import numpy as np
 import scipy.linalg
 from numpy.lib.stride_tricks import sliding_window_view
 
+from ..solvers.regression import regress
 
-class Linear(NamedTuple):
+
+class LinearModel(NamedTuple):
     """`x' = dynamics @ (x, u, 1)`, `y = readout @ (x, 1)`. Each state's size is 1.
 
     `process` and `sensor` are the deviations of the errors, which are uncorrelated among states.
@@ -17,16 +19,21 @@ class Linear(NamedTuple):
     readout: np.ndarray
     process: np.ndarray
     sensor: np.ndarray
+    measured: bool = False
+    """Whether the first states are the outputs, and are to stay so."""
+
+    def padded(self, extra: int) -> "LinearModel":
+        """With more states, which take no part."""
+        places = [len(self.dynamics)] * extra
+        dynamics, readout = (np.insert(M, places, 0, axis=1) for M in self[:2])
+        process = np.pad(self.process, (0, extra), constant_values=1)
+        return LinearModel(np.pad(dynamics, ((0, extra), (0, 0))), readout, process, *self[3:])
 
 
-def _regress(targets: np.ndarray, features: np.ndarray) -> np.ndarray:
-    gram = features.T @ features
-    ridge = 1e-9 * np.trace(gram) / len(gram) * np.eye(len(gram))
-    return np.linalg.solve(gram + ridge, features.T @ targets).T
-
-
-def _with_one(*columns: np.ndarray) -> np.ndarray:
-    return np.column_stack([*columns, np.ones(len(columns[0]))])
+def _affine_fit(target: np.ndarray, *tables: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """M in `target = M @ (tables, 1)`, and the residuals."""
+    slope, constant = regress(x := np.hstack(tables), target)
+    return np.c_[slope.T, constant], target - x @ slope - constant
 
 
 class Subspace:
@@ -42,16 +49,15 @@ class Subspace:
         self._now = np.split(windows[:, :, span], [m], 1)
         self._pasts = [windows[:, :, k : k + span].reshape(len(windows), -1) for k in (0, 1)]
         u, y = (a.reshape(len(a), -1) for a in np.split(windows[:, :, span:-1], [m], 1))
-        known, past = _with_one(u), self._pasts[0]
-        effect = _regress(y, np.hstack([past, known]))[:, : past.shape[1]]
-        future = y - known @ _regress(y, known).T
+        past = self._pasts[0]
+        effect, future = _affine_fit(y, past, u)[0][:, : past.shape[1]], _affine_fit(y, u)[1]
         spread = future.T @ future / len(future)
         whiten = np.linalg.cholesky(spread + 1e-8 * np.trace(spread) * np.eye(len(spread)))
         effect = scipy.linalg.solve_triangular(whiten, effect, lower=True)
-        explained = (past - known @ _regress(past, known).T) @ effect.T
+        explained = _affine_fit(past, u)[1] @ effect.T
         self._directions = np.linalg.eigh(explained.T @ explained)[1][:, ::-1].T @ effect
 
-    def model(self, order: int) -> Linear:
+    def model(self, order: int) -> LinearModel:
         u, y = self._now
         x, after = (past @ self._directions[:order].T for past in self._pasts)
         if x.shape[1] < order:  # Pieces too short to show so many states.
@@ -59,10 +65,8 @@ class Subspace:
             x, after = np.hstack([x, extra[0]]), np.hstack([after, extra[1]])
         x, after = x - x.mean(0), after - x.mean(0)
         whiten = np.linalg.inv(np.linalg.cholesky(x.T @ x / len(x) + 1e-14 * np.eye(order))).T
-        features = _with_one(x, u)
-        errors = (after - features @ _regress(after, features).T) @ whiten
-        variances, turn = np.linalg.eigh(errors.T @ errors / len(x))
-        x, after = x @ whiten @ turn, after @ whiten @ turn
-        dynamics, readout = _regress(after, _with_one(x, u)), _regress(y, _with_one(x))
-        sensor = (y - _with_one(x) @ readout.T).std(0)
-        return Linear(dynamics, readout, np.sqrt(np.abs(variances)) + 1e-4, sensor + 1e-4)
+        errors = _affine_fit(after, x, u)[1] @ whiten
+        variances, axes = np.linalg.eigh(errors.T @ errors / len(x))
+        x, after = x @ whiten @ axes, after @ whiten @ axes
+        (readout, sensor), process = _affine_fit(y, x), np.sqrt(np.abs(variances)) + 1e-4
+        return LinearModel(_affine_fit(after, x, u)[0], readout, process, sensor.std(0) + 1e-4)

@@ -1,11 +1,14 @@
 """Linear systems to and from python-control."""
 
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from ..errors import InputError
 from ..linear.statespace import StateSpace, as_statespace, as_system, is_timeless
+from .extras import require
+
+if TYPE_CHECKING:
+    import control
 
 
 def from_control(system: object) -> StateSpace:
@@ -13,23 +16,18 @@ def from_control(system: object) -> StateSpace:
     return as_system(system, "system")
 
 
-def to_control(system: StateSpace) -> Any:
+def to_control(system: StateSpace) -> "control.StateSpace":
     """The python-control form. It has no delays, so a sampled system's becomes states.
 
     python-control allows no dot in a name, and no name twice: see `_labels`.
     """
-    try:
-        import control
-    except ImportError as error:
-        raise InputError(
-            "`to_control` needs python-control: install the extra `control`."
-        ) from error
+    make = require("control", "to_control").ss
     plain = as_statespace(system, "system").absorb_delay()
     names = {"states": plain.states, "inputs": plain.inputs, "outputs": plain.outputs}
     names = {kind: _labels(labels) for kind, labels in names.items() if labels}
     dt = None if is_timeless(plain) else plain.dt or 0
     matrices = (np.asarray(M) for M in (plain.A, plain.B, plain.C, plain.D))
-    return control.ss(*matrices, dt, remove_useless_states=False, **names)
+    return make(*matrices, dt, remove_useless_states=False, **names)
 
 
 def _labels(names: tuple[str, ...]) -> list[str]:

@@ -5,7 +5,6 @@ import os
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -14,10 +13,9 @@ from ..model.log import Log
 from ..runtime import checks
 from .tables import clock, grid
 from .tables.arrays import Arrays
-from .tables.table import Table
+from .tables.table import Column, Table
 from .tables.text import Text
 
-Column = str | int
 _NOT_TEXT = (".xlsx", ".xls", ".ods", ".npy", ".parquet", ".h5", ".pkl", ".zip", ".gz")
 
 
@@ -80,8 +78,15 @@ def read_log(
             table: Table = Arrays(file)
         else:
             names = [c for given in asked.values() for c in _listed(given) if isinstance(c, str)]
-            form: Any = {"delimiter": delimiter, "decimal": decimal, "header": header}
-            table = Text(file, names, encoding=encoding, missing=marks, **form)
+            table = Text(
+                file,
+                names,
+                encoding=encoding,
+                missing=marks,
+                delimiter=delimiter,
+                decimal=decimal,
+                header=header,
+            )
         u, y, c, t = _columns(table, asked)
         values, stamps = table.read(u + c + y, t[0] if t else None)
         _mask(values, marks, table, u + c + y)
@@ -107,11 +112,11 @@ def read_log(
     )
 
 
-def _listed(given: Any) -> list[Any]:
+def _listed(given: str | float | Sequence[str | float] | None) -> list[str | float | None]:
     return np.asarray(given, object).ravel().tolist()
 
 
-def _columns(table: Table, asked: dict[str, Any]) -> list[list[int]]:
+def _columns(table: Table, asked: dict[str, Column | Sequence[Column] | None]) -> list[list[int]]:
     """The columns for each argument. No column may serve twice, but an output may be the cost."""
     found, taken = [], {}
     for argument, given in asked.items():

@@ -4,15 +4,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..solvers.regression import blocks, covariance, regress, solved
-from .dynamics import Dynamics
+from ..solvers.regression import blocks, coefficients, covariance, regress
+from .realisation import Dynamics
 from .samples import Samples
 
 _RIDGE = 1e-7
 """Where the outputs give the state as well as the prediction does, this prefers the outputs."""
 
 
-class Observer(NamedTuple):
+class WindowObserver(NamedTuple):
     """`z = kept @ (A z + B u + drift) + window @ taps + constant`, with `Samples.window`."""
 
     dynamics: Dynamics
@@ -40,7 +40,7 @@ class Observer(NamedTuple):
         z = self.prior(samples, np.zeros((len(rows), len(self.kept))), rows) @ self.kept.T
         for some in blocks(len(rows)):
             z[some] += samples.window(self.past, rows[some]) @ self.taps + self.constant
-        # Each pass doubles the number of earlier rows that have been summed.
+        # A prefix scan: each pass doubles the number of earlier rows that have been summed.
         carry, span = self.kept @ self.dynamics.A, 1
         while span <= age.max() and np.abs(carry).max(initial=0) > 1e-12:
             z[span:] += z[:-span] @ carry.T * (age[span:] >= span)[:, None]
@@ -55,21 +55,20 @@ def observers(
     weights: np.ndarray,
     dynamics: Dynamics,
     longest: int,
-) -> list[Observer]:
-    """Stable observers that imitate z, given at `rows` and one later, by the length of window."""
+) -> list[WindowObserver]:
+    """Stable observers regressed on z, given at `rows` and one later, by the length of window."""
     n, width = len(dynamics.A), samples.y.shape[1] + samples.u.shape[1]
     prior = dynamics.advance(z[0], samples.u[rows])
-    table = [z[1], prior, samples.window(longest, rows + 1)]
-    mean, spread = covariance(table, weights)
+    mean, spread = covariance(z[1], prior, samples.window(longest, rows + 1), weights=weights)
     spread[n : 2 * n, n : 2 * n] += _RIDGE * np.eye(n)
     start = regress(samples.y[rows + 1], z[0], weights)
 
-    def fitted(past: int, recursive: bool) -> Observer:
+    def fitted(past: int, recursive: bool) -> WindowObserver:
         used = slice(n if recursive else 2 * n, 2 * n + (past + 1) * width)
-        slope = solved(spread[used, used], spread[used, :n])
+        slope = coefficients(spread[used, used], spread[used, :n])
         kept = slope[:n].T if recursive else np.zeros((n, n))
         taps = slope[n * recursive :]
-        return Observer(dynamics, past, kept, taps, mean[:n] - mean[used] @ slope, start)
+        return WindowObserver(dynamics, past, kept, taps, mean[:n] - mean[used] @ slope, start)
 
     lengths = sorted({0, longest} | {2**i for i in range(longest.bit_length())})
     found = [fitted(past, True) for past in lengths] + [fitted(longest, False)]

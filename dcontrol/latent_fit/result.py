@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from ..policies.latent.lqr import LatentLQR
-from .locality import Local
-from .problems import coordinates_used, problems
+from .diagnostics import diagnosed
+from .predictor import Predictor
 from .samples import Samples
 
 
@@ -54,24 +54,24 @@ class LatentFit:
         return "\n".join(lines + [f"  problem: {problem}" for problem in self.problems])
 
 
-def held_out_errors(samples: Samples, local: Local) -> tuple[np.ndarray, float]:
+def held_out_errors(samples: Samples, predictor: Predictor) -> tuple[np.ndarray, float]:
     """The error at each step that the logs reach, and that of guessing no change."""
-    settled = samples.age >= max(1, local.estimate.observer.past)
-    rows = samples.priced(np.flatnonzero(samples.held_out & local.inside & settled))
+    usable = samples.age >= max(1, predictor.observer.past)
+    rows = samples.with_cost(np.flatnonzero(samples.held_out & predictor.region & usable))
     if len(rows) < 2:
         return np.full(1, np.nan), np.nan
     costs = samples.ahead(rows)[1]
     reached = np.sum(~np.isnan(costs), 0) > 1
-    costs, missed = costs[:, reached], local.estimate.missed(samples, rows)[:, reached]
-    everywhere = np.flatnonzero(local.inside & settled)
+    costs, errors = costs[:, reached], predictor.errors(samples, rows)[:, reached]
+    everywhere = np.flatnonzero(predictor.region & usable)
     variance = np.nanvar(samples.ahead(everywhere)[1][:, reached], 0) + 1e-20
     naive = np.nanmean((costs - costs[:, :1]) ** 2, 0) / variance
-    return np.nanmean(missed**2, 0) / variance, float(naive.mean())
+    return np.nanmean(errors**2, 0) / variance, float(naive.mean())
 
 
-def reported(policy: LatentLQR, samples: Samples, local: Local) -> LatentFit:
-    errors, naive = held_out_errors(samples, local)
-    coverage = float(local.inside.sum() / np.sum(samples.age >= 0))
-    found = problems(policy, samples, local.estimate, errors[0], coverage < 1)
-    used = coordinates_used(local.estimate)
-    return LatentFit(policy, float(errors.mean()), errors, naive, used, coverage, tuple(found))
+def summarised(policy: LatentLQR, samples: Samples, predictor: Predictor) -> LatentFit:
+    errors, naive = held_out_errors(samples, predictor)
+    coverage = float(predictor.region.sum() / np.sum(samples.age >= 0))
+    problems = diagnosed(policy, samples, predictor, errors[0], coverage < 1)
+    used = predictor.realisation.used
+    return LatentFit(policy, float(errors.mean()), errors, naive, used, coverage, tuple(problems))

@@ -3,10 +3,11 @@
 from dataclasses import dataclass
 
 import numpy as np
+from jaxtyping import Float
 
 from ..errors import InputError
 from ..model.log import Log
-from .outputs import Compression, compressed
+from .compression import Compression, compressed
 
 HORIZON = 8
 """The steps of cost by which predictions are judged."""
@@ -17,20 +18,24 @@ _HELD_OUT = 10
 
 @dataclass(frozen=True)
 class Samples:
-    """All signals are centred and scaled."""
+    """All signals are centred and scaled. The last four fields say how."""
 
-    y: np.ndarray
-    u: np.ndarray
-    cost: np.ndarray
+    y: Float[np.ndarray, "rows k"]
+    u: Float[np.ndarray, "rows m"]
+    cost: Float[np.ndarray, " rows"]
     """With `u'Ru` taken off. NaN where it is missing."""
-    R: np.ndarray
+    R: Float[np.ndarray, "m m"]
     lowest: float
     """A number that the state's cost is nowhere below."""
     age: np.ndarray
     """How many rows of its run come before each row; -1 where a signal is missing."""
-    left: np.ndarray
+    remaining: np.ndarray
     """How many come after it."""
     held_out: np.ndarray
+    outputs: Compression
+    u_mean: np.ndarray
+    u_scale: np.ndarray
+    cost_scale: float
 
     def window(self, past: int, rows: np.ndarray) -> np.ndarray:
         """`[y_t, u_{t-1}]`, then that for each of `past` earlier samples.
@@ -47,11 +52,11 @@ class Samples:
 
     def ahead(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The inputs and the costs from each row on. Past the end of a run, the costs are NaN."""
-        steps, left = np.arange(HORIZON), self.left[rows, None]
-        then = rows[:, None] + np.minimum(steps, left)
-        return self.u[then], np.where(steps <= left, self.cost[then], np.nan)
+        steps, remaining = np.arange(HORIZON), self.remaining[rows, None]
+        then = rows[:, None] + np.minimum(steps, remaining)
+        return self.u[then], np.where(steps <= remaining, self.cost[then], np.nan)
 
-    def priced(self, rows: np.ndarray) -> np.ndarray:
+    def with_cost(self, rows: np.ndarray) -> np.ndarray:
         """Those of the rows that have a cost."""
         return rows[~np.isnan(self.cost[rows])]
 
@@ -61,21 +66,11 @@ class Samples:
 
     def training(self, before: int, after: int) -> np.ndarray:
         """The rows to learn from that have so many rows of their run before and after them."""
-        inside = (self.age >= before) & (self.left >= after)
+        inside = (self.age >= before) & (self.remaining >= after)
         return np.flatnonzero(inside & ~self.held_out & ~np.roll(self.held_out, -after))
 
 
-@dataclass(frozen=True)
-class Units:
-    """What turns the plant's signals into those of `Samples`."""
-
-    outputs: Compression
-    u_mean: np.ndarray
-    u_scale: np.ndarray
-    cost_scale: float
-
-
-def tabulated(logs: list[Log], R: np.ndarray, rng: np.random.Generator) -> tuple[Samples, Units]:
+def tabulated(logs: list[Log], R: np.ndarray, rng: np.random.Generator) -> Samples:
     u, cost = np.concatenate([log.u for log in logs]), _costs(logs)
     u_mean, u_scale = np.nanmean(u, 0), np.nanstd(u, 0)
     known = cost[~np.isnan(cost)]
@@ -89,12 +84,12 @@ def tabulated(logs: list[Log], R: np.ndarray, rng: np.random.Generator) -> tuple
     ends = np.cumsum([len(log) for log in logs])
     usable = seen & ~np.isnan(u).any(1)
     age = _ages(usable, ends[:-1])
-    left = _ages(usable[::-1], len(u) - ends[:-1])[::-1]
+    remaining = _ages(usable[::-1], len(u) - ends[:-1])[::-1]
     block = np.arange(len(u)) // int(np.clip(len(u) // (5 * _HELD_OUT), 1, 50))
     held_out = rng.permutation(block[-1] + 1)[block] % _HELD_OUT == 0
     lowest = 0.0 if least >= 0 else float(2 * least - middle) / scale
-    samples = Samples(y, np.nan_to_num(u), cost, R, lowest, age, left, held_out)
-    return samples, Units(outputs, u_mean, u_scale, scale)
+    scales = outputs, u_mean, u_scale, scale
+    return Samples(y, np.nan_to_num(u), cost, R, lowest, age, remaining, held_out, *scales)
 
 
 def _costs(logs: list[Log]) -> np.ndarray:

@@ -1,13 +1,13 @@
-"""Direct control: do what the inputs in a model's data did."""
+"""Direct control: apply the mean of the input that a model predicts (Raiko and Tornio, 2005)."""
 
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from jax import lax
+from jaxtyping import Float
 
 from ..errors import InputError
 from ..estimation.estimator import Estimate, Estimator
@@ -16,13 +16,17 @@ from ..model.plant import Plant
 from ..model.policy import Policy, Scales
 from ..model.signals import unrolled
 from ..runtime import checks
-from ..runtime.arrays import Array, cast
+from ..runtime.arrays import Array, ArrayLike, cast
 from ..runtime.jit import jit
 from ..runtime.precision import precise
 from ..runtime.registry import stored
 from ..runtime.trees import changed, filled
+from ..solvers.stochastic import minimise
 from .network import Trunk
 from .predictive.base import last_applied, not_exportable, signal
+
+if TYPE_CHECKING:
+    from ..identification.model import Model
 
 _STEPS, _BATCH = 3000, 128
 
@@ -38,8 +42,8 @@ class InputPredictor(eqx.Module):
 
     trunk: Trunk
     top: Array
-    centre: Array
-    scale: Array
+    centre: Float[Array, " features"]
+    scale: Float[Array, " features"]
 
     def __call__(self, plant: Plant, x: Array, last: Array) -> Array:
         v, m = (_features(plant, x, last) - self.centre) / self.scale, len(last)
@@ -62,7 +66,7 @@ class DirectControl(Policy[DirectState]):
     predictor: InputPredictor
 
     @precise
-    def __init__(self, model: Any, *, seed: int = 0) -> None:
+    def __init__(self, model: "Model", *, seed: int = 0) -> None:
         if not hasattr(model, "examples"):
             raise InputError(
                 f"`model` must come from dc.identify, not be a {type(model).__name__}."
@@ -71,10 +75,11 @@ class DirectControl(Policy[DirectState]):
         own, (n, m) = plant.signals, (len(plant.states), len(plant.inputs))
         noise = np.diag(own.process_noise), np.array(own.sensor_noise)
         offsets = np.zeros((m + n + len(plant.outputs), 0))
-        self.estimator = Estimator(offsets, *noise, *data_prior(plant), plant.starts[::8], False)
+        starts = np.asarray(plant.starts)[::8]
+        self.estimator = Estimator(offsets, *noise, *data_prior(plant), starts, False)
         rng = np.random.default_rng(checks.count(seed, "seed", least=0))
         size = n + int(own.state_angles.sum()) + m
-        start = InputPredictor(Trunk(size, (48, 48), rng), np.zeros((m, 48 + size + 1)), None, None)
+        start = Trunk(size, (48, 48), rng), np.zeros((m, 48 + size + 1))
         # Noise on the last input keeps the network from merely repeating it, which fits the data
         # well and fails in a loop.
         rows = rng.integers(len(model.examples), size=(_STEPS, _BATCH))
@@ -98,29 +103,24 @@ class DirectControl(Policy[DirectState]):
         return self.plant.input_limits
 
     @precise
-    def init(self, y: Any) -> DirectState:
+    def init(self, y: ArrayLike) -> DirectState:
         return _init(self, signal(y, self.plant.outputs, "y"))
 
     def step(
-        self, state: DirectState, y: Any, reference: Any = None, applied: Any = None
+        self,
+        state: DirectState,
+        y: ArrayLike,
+        reference: ArrayLike | None = None,
+        applied: ArrayLike | None = None,
     ) -> tuple[DirectState, Array]:
         if reference is not None:
             raise InputError("DirectControl follows its data, and cannot follow a `reference`.")
-        plant = self.plant
-        return _step(
-            self, state, signal(y, plant.outputs, "y"), signal(applied, plant.inputs, "applied")
-        )
+        told = signal(applied, self.inputs, "applied")
+        return _step(self, state, signal(y, self.outputs, "y"), told)
 
     def step_sizes(self, scales: Scales) -> "DirectControl":
-        sizes = filled(self, 0.0)
-        return changed(
-            sizes,
-            predictor=changed(
-                sizes.predictor,
-                trunk=filled(self.predictor.trunk, 1.0),
-                top=np.ones(self.predictor.top.shape),
-            ),
-        )
+        fixed, free = filled(self, 0.0), filled(self.predictor, 1.0)
+        return changed(fixed, predictor=changed(fixed.predictor, trunk=free.trunk, top=free.top))
 
     def export_obstacle(self) -> str:
         return not_exportable(self, "runs a nonlinear filter")
@@ -131,28 +131,21 @@ class DirectControl(Policy[DirectState]):
 
 @jit
 def _imitate(
-    predictor: InputPredictor, plant: Plant, examples: Array, batches: Any
+    start: tuple[Trunk, Array], plant: Plant, examples: Array, batches: tuple[Array, Array]
 ) -> InputPredictor:
+    """Behaviour cloning by AdamW. A batch is some rows of `examples`, and noise for each."""
     n, m = len(plant.states), len(plant.inputs)
     x, last, wanted = jnp.split(examples, [n, n + m], 1)
     features = jax.vmap(lambda x, last: _features(plant, x, last))(x, last)
-    predictor = changed(predictor, centre=features.mean(0), scale=features.std(0) + 1e-12)
-    scale = predictor.scale[None, -m:]
+    centre, scale = features.mean(0), features.std(0) + 1e-12
+
+    def loss(weights: tuple[Trunk, Array], batch: tuple[Array, Array]) -> Array:
+        law, (rows, noise), unit = InputPredictor(*weights, centre, scale), batch, scale[None, -m:]
+        u = jax.vmap(lambda x, last: law(plant, x, last))(x[rows], last[rows] + noise * unit)
+        return jnp.mean(((u - wanted[rows]) / unit) ** 2)
+
     optimizer = optax.adamw(optax.cosine_decay_schedule(1e-2, _STEPS), weight_decay=1e-2)
-
-    def loss(weights: Any, batch: Any) -> Array:
-        rows, noise = batch
-        law = changed(predictor, trunk=weights[0], top=weights[1])
-        u = jax.vmap(lambda x, last: law(plant, x, last))(x[rows], last[rows] + noise * scale)
-        return jnp.mean(((u - wanted[rows]) / scale) ** 2)
-
-    def step(carry: Any, batch: Any) -> tuple[Any, None]:
-        change, state = optimizer.update(jax.grad(loss)(carry[0], batch), carry[1], carry[0])
-        return (optax.apply_updates(carry[0], change), state), None
-
-    weights: Any = (predictor.trunk, predictor.top)
-    weights = lax.scan(step, (weights, optimizer.init(weights)), batches)[0][0]
-    return changed(predictor, trunk=weights[0], top=weights[1])
+    return InputPredictor(*minimise(loss, start, batches, optimizer)[0], centre, scale)
 
 
 @jit(brief=True)
@@ -163,7 +156,9 @@ def _init(policy: DirectControl, y: Array) -> DirectState:
 
 
 @jit(packed=True)
-def _step(policy: DirectControl, state: DirectState, y: Array, applied: Any) -> tuple[Any, Array]:
+def _step(
+    policy: DirectControl, state: DirectState, y: Array, applied: Array | None
+) -> tuple[DirectState, Array]:
     policy, state, applied = cast((policy, state, applied), y.dtype)
     plant, last = policy.plant, last_applied(state.u, applied)
     seen = policy.estimator.update(plant, state.seen, last, y)

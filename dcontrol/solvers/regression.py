@@ -1,24 +1,25 @@
-"""Weighted least squares on features that may be nearly dependent."""
+"""Weighted linear least squares on features that may be nearly dependent.
 
-from typing import Any
+It works from covariances, which many regressions on the same rows can share. `lstsq` would factor
+the whole table for each.
+"""
 
 import numpy as np
+from jaxtyping import Float
 
 _DEPENDENT = 1e-11
 """A direction with less than this share of the largest variance holds only rounding."""
 
-_GROSS = 100.0
-"""A squared residual of this many variances is a glitch, and is left out."""
+_OUTLIER = 100.0
+"""A squared residual of this many variances marks an outlier, which is left out."""
 
 
-def moments(a: np.ndarray, b: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    """The weighted mean of `a_t b_t'`."""
-    return (a * (weights / weights.sum())[:, None]).T @ b
-
-
-def covariance(x: Any, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The weighted mean and covariance of the rows of a table, or of a list of tables."""
-    tables, share = x if isinstance(x, list) else [x], weights / weights.sum()
+def covariance(
+    *tables: np.ndarray, weights: Float[np.ndarray, " rows"] | None = None
+) -> tuple[Float[np.ndarray, " n"], Float[np.ndarray, "n n"]]:
+    """The weighted mean and covariance of the rows of some tables, put side by side."""
+    weights = np.ones(len(tables[0])) if weights is None else weights
+    share = weights / weights.sum()
     mean = np.concatenate([share @ table for table in tables])
     spread = np.zeros((len(mean), len(mean)))
     for rows in blocks(len(share)):
@@ -29,31 +30,38 @@ def covariance(x: Any, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return mean, spread
 
 
+def squared_norms(table: np.ndarray) -> np.ndarray:
+    """Of each row."""
+    return np.einsum("ij,ij->i", table, table)
+
+
 def blocks(count: int) -> list[slice]:
     """Runs of rows that stay in the cache while they are worked on."""
     return [slice(i, i + 1024) for i in range(0, count, 1024)]
 
 
-def whitener(spread: np.ndarray) -> np.ndarray:
+def whitener(spread: Float[np.ndarray, "n n"]) -> Float[np.ndarray, "n rank"]:
     """W with `W' spread W = I`, largest variance first, without the directions that have none."""
     values, vectors = np.linalg.eigh(spread)
     kept = values > max(_DEPENDENT * values.max(initial=0), 1e-200)
     return (vectors[:, kept] / np.sqrt(values[kept]))[:, ::-1]
 
 
-def solved(spread: np.ndarray, cross: np.ndarray) -> np.ndarray:
+def coefficients(spread: np.ndarray, cross: np.ndarray) -> np.ndarray:
     """The least-squares coefficients of least norm, from the covariances."""
     white = whitener(spread)
     return white @ (white.T @ cross)
 
 
 def regress(
-    x: np.ndarray, target: np.ndarray, weights: np.ndarray
-) -> tuple[np.ndarray, np.ndarray]:
+    x: Float[np.ndarray, "rows n"],
+    target: Float[np.ndarray, "rows k"],
+    weights: np.ndarray | None = None,
+) -> tuple[Float[np.ndarray, "n k"], Float[np.ndarray, " k"]]:
     """The slope and the constant of `target = x @ slope + constant`."""
     size = x.shape[1]
-    mean, spread = covariance([x, target], weights)
-    slope = solved(spread[:size, :size], spread[:size, size:])
+    mean, spread = covariance(x, target, weights=weights)
+    slope = coefficients(spread[:size, :size], spread[:size, size:])
     return slope, mean[size:] - mean[:size] @ slope
 
 
@@ -79,4 +87,4 @@ def precision_by_level(level: np.ndarray, squares: np.ndarray, least: int) -> np
     centres = np.cumsum([len(band) for band in bands]) - np.array([len(b) / 2 for b in bands])
     variance = np.empty(count)
     variance[order] = np.exp(np.interp(np.arange(count), centres, np.log(variances)))
-    return (squares < _GROSS * variance) / variance
+    return (squares < _OUTLIER * variance) / variance

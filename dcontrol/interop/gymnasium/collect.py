@@ -1,35 +1,37 @@
 """Record logs from a Gymnasium environment."""
 
 import contextlib
-import inspect
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import jax
 import numpy as np
+from jaxtyping import PyTree
 
 from ...errors import InputError
 from ...model.log import Log
-from ...model.policy import (
-    Interface,
-    has_user_code,
-)
-from ...model.user_policy import adopted, is_stateful
+from ...model.policy import Interface, Policy, has_user_code
+from ...model.user_policy import PolicyLike, adopted, is_stateful, keywords_for
 from ...runtime import checks
-from ...runtime.arrays import Array
-from ...runtime.jit import Flat
+from ...runtime.arrays import Array, ArrayLike
+from ...runtime.jit import Flat, jit
 from ...runtime.precision import default_float
-from .extra import gymnasium
+from ..extras import require
+
+if TYPE_CHECKING:
+    from gymnasium import Env
+
+ResetOptions: TypeAlias = dict[str, Any] | Callable[[np.random.Generator], dict[str, Any]] | None
 
 
 def collect(
-    env: Any,
-    policy: Any = None,
+    env: "Env | str",
+    policy: PolicyLike | None = None,
     *,
     steps: int = 10_000,
-    noise: Any = None,
+    noise: ArrayLike | None = None,
     episode_steps: int | None = None,
-    options: Any = None,
+    options: ResetOptions = None,
     dt: float | None = None,
     seed: int = 0,
 ) -> list[Log]:
@@ -45,21 +47,20 @@ def collect(
         options: for `env.reset`; or a function of a NumPy generator that gives them.
         dt: seconds between samples. By default the environment's, else the policy's, else 1.
     """
-    steps, rng = (
-        checks.count(steps, "steps"),
-        np.random.default_rng(checks.count(seed, "seed", least=0)),
-    )
+    steps = checks.count(steps, "steps")
+    rng = np.random.default_rng(checks.count(seed, "seed", least=0))
     longest = steps if episode_steps is None else checks.count(episode_steps, "episode_steps")
     with opened(env, "collect") as env:
-        space, flatten = env.action_space, _flattener(env.observation_space)
+        space, flatten = env.action_space, _flattener(env)
         low, high = action_limits(env)
         made_for = adopted(policy).interface() if is_stateful(policy) else Interface()
-        dt = checks.number(_own(env, "dt") or made_for.dt or 1 if dt is None else dt, "dt")
+        dt = checks.number(_attribute(env, "dt") or made_for.dt or 1 if dt is None else dt, "dt")
         made_for.check_sample_time(dt, "the environment")
-        own = [_own(env, kind) for kind in ("inputs", "outputs")]
+        own = [_attribute(env, kind) for kind in ("inputs", "outputs")]
         if all(isinstance(names, tuple) for names in own):
             made_for.check_names(own[0], own[1], "the environment")
-        explore, law = _exploration(low, high, noise, policy is None, rng), _Law(policy, len(low))
+        explore = _exploration(low, high, noise, policy is None, rng)
+        law = None if policy is None else _Controller(policy, len(low))
         logs: list[Log] = []
         while steps:
             first = None if logs else int(rng.integers(2**31))
@@ -67,7 +68,7 @@ def collect(
             rows, u, over = [], None, False
             while not over and len(rows) < min(steps, longest):
                 y = flatten(seen)
-                u = np.clip(law(y, u) + explore(), low, high).astype(space.dtype)
+                u = np.clip((law(y, u) if law else 0) + explore(), low, high).astype(space.dtype)
                 seen, reward, terminated, truncated, _ = env.step(u.reshape(space.shape).copy())
                 rows.append((u, y, -np.asarray(reward, float).item()))
                 over = terminated or truncated
@@ -80,9 +81,11 @@ def collect(
 
 
 @contextlib.contextmanager
-def opened(env: Any, needed_by: str) -> Iterator[Any]:
+def opened(env: "Env | str", needed_by: str) -> Iterator["Env"]:
     """The environment, checked. One that is made here from its name is closed afterwards."""
-    gym = gymnasium(needed_by)
+    require("gymnasium", needed_by)
+    import gymnasium as gym
+
     with contextlib.ExitStack() as stack:
         if isinstance(env, str):
             try:
@@ -100,33 +103,37 @@ def opened(env: Any, needed_by: str) -> Iterator[Any]:
         yield env
 
 
-def action_limits(env: Any) -> tuple[np.ndarray, np.ndarray]:
+def action_limits(env: "Env") -> tuple[np.ndarray, np.ndarray]:
     """Some environments write the largest float where they mean no limit."""
-    ends = np.array([env.action_space.low.ravel(), env.action_space.high.ravel()], float)
+    ends = np.array([getattr(env.action_space, end).ravel() for end in ("low", "high")], float)
     low, high = np.where(np.abs(ends) < 1e30, ends, np.copysign(np.inf, ends))
     return low, high
 
 
-def _own(env: Any, name: str) -> Any:
+def _attribute(env: "Env", name: str) -> Any:
     return env.get_wrapper_attr(name) if env.has_wrapper_attr(name) else None
 
 
-def _names(env: Any, kind: str, table: np.ndarray) -> Any:
+def _names(env: "Env", kind: str, table: np.ndarray) -> tuple[str, ...] | None:
     """The signals' names, if the environment has them and no wrapper has changed their number."""
-    names = _own(env, kind)
+    names = _attribute(env, kind)
     fits = isinstance(names, tuple) and len(names) == table.shape[1]
     return names if fits and all(isinstance(name, str) for name in names) else None
 
 
-def _flattener(space: Any) -> Callable[[Any], np.ndarray]:
-    spaces = gymnasium("collect").spaces
+def _flattener(env: "Env") -> Callable[[PyTree], np.ndarray]:
+    space, spaces = env.observation_space, require("gymnasium", "collect").spaces
     if not space.is_np_flattenable:
         raise InputError(f"The observations of `env` must flatten to a vector, but are {space}.")
     return lambda observation: np.array(spaces.flatten(space, observation), float)
 
 
 def _exploration(
-    low: np.ndarray, high: np.ndarray, noise: Any, alone: bool, rng: np.random.Generator
+    low: np.ndarray,
+    high: np.ndarray,
+    noise: ArrayLike | None,
+    alone: bool,
+    rng: np.random.Generator,
 ) -> Callable[[], np.ndarray]:
     """What is added to the policy's input; or the whole input, if there is no policy."""
     bounded = np.isfinite(high - low)
@@ -140,40 +147,37 @@ def _exploration(
     return lambda: middle + deviation * rng.standard_normal(len(low))
 
 
-class _Law:
+class _Controller:
     """A policy with its state. Ours run compiled; a user's own is called with NumPy arrays."""
 
-    def __init__(self, policy: Any, inputs: int) -> None:
-        if not (policy is None or is_stateful(policy) or callable(policy)):
+    def __init__(self, policy: PolicyLike, inputs: int) -> None:
+        if not (is_stateful(policy) or callable(policy)):
             raise InputError(
                 "`policy` must be a function y -> u or have `init` and `step`, "
                 f"but is a {type(policy).__name__}. The number of steps is the keyword `steps`."
             )
-        self.policy: Any = policy
-        self.inputs, self.state = inputs, None
-        ours = is_stateful(policy) and not has_user_code(policy)
-        self.fixed = jax.device_put(Flat(policy.prepared())) if ours else None
+        self.policy, self.inputs, self.state, self.compiled = policy, inputs, None, None
+        if isinstance(policy, Policy) and not has_user_code(policy):
+            self.compiled = jax.device_put(Flat(policy.prepared()))
 
     def __call__(self, y: np.ndarray, applied: np.ndarray | None) -> np.ndarray:
         """The next input. `applied` is None at the start of an episode."""
-        if self.policy is None:
-            return np.zeros(self.inputs)
-        if self.fixed is not None:
-            state = None if applied is None else self.state
-            self.state, u = _step(self.fixed, state, y.astype(default_float()), applied)
-        elif is_stateful(self.policy):
-            state = self.policy.init(y) if applied is None else self.state
-            told = "applied" in inspect.signature(self.policy.step).parameters
-            self.state, u = self.policy.step(state, y, **({"applied": applied} if told else {}))
+        state = None if applied is None else self.state
+        if self.compiled is None:
+            self.state, u = _step(self.policy, state, y, applied)
         else:
-            u = self.policy(y)
+            self.state, u = _compiled_step(self.compiled, state, y.astype(default_float()), applied)
         u = np.asarray(u, float).ravel()
         if len(u) != self.inputs or not np.isfinite(u).all():
             raise InputError(f"`policy` must give {self.inputs} finite inputs, but gave {u}.")
         return u
 
 
-@jax.jit
-def _step(fixed: Flat, state: Any, y: Array, applied: Array | None) -> tuple[Any, Array]:
-    policy = fixed.tree()
-    return policy.step(policy.init(y) if applied is None else state, y, None, applied)
+def _step(policy: Any, state: PyTree, y: Array, applied: Array | None) -> tuple[PyTree, ArrayLike]:
+    if not is_stateful(policy):
+        return None, policy(y)
+    state = policy.init(y) if applied is None else state
+    return policy.step(state, y, **keywords_for(policy, None, applied))
+
+
+_compiled_step = jit(lambda policy, state, y, applied: _step(policy.tree(), state, y, applied))

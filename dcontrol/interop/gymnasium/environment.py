@@ -1,15 +1,21 @@
 """A task as a Gymnasium environment."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING
+
+import numpy as np
 
 from ...errors import InputError
 from ...model.task import Task
 from ...runtime import forking
-from .extra import gymnasium
+from ...runtime.arrays import Scalar
+from ..extras import require
+
+if TYPE_CHECKING:
+    from gymnasium import Env
 
 
-def to_gymnasium(task: Task, *, terminate: Callable[[Any], Any] | None = None) -> Any:
+def to_gymnasium(task: Task, *, terminate: Callable[[np.ndarray], Scalar] | None = None) -> "Env":
     """An environment whose observation is the measured output and whose reward is minus the cost.
 
     An episode is truncated after the task's horizon. It terminates only if the state diverges or
@@ -20,7 +26,7 @@ def to_gymnasium(task: Task, *, terminate: Callable[[Any], Any] | None = None) -
 
     It runs under `AsyncVectorEnv` with every start method.
     """
-    gymnasium("to_gymnasium")
+    require("gymnasium", "to_gymnasium")
     forking.require_threads()
     if not isinstance(task, Task):
         raise InputError(f"`task` must be a dc.Task, not a {type(task).__name__}.")

@@ -3,16 +3,20 @@
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from ...latent_fit.fit import check_settings, quiet_fit
+from ...latent_fit.fit import LatentFitter
 from ...latent_fit.result import LatentFit
 from ...model.log import Log
 from ...policies.latent.lqr import LatentLQR
 from ...runtime import checks
-from .collect import action_limits, collect, opened
+from ...runtime.arrays import ArrayLike
+from .collect import ResetOptions, action_limits, collect, opened
+
+if TYPE_CHECKING:
+    from gymnasium import Env
 
 
 class Round(NamedTuple):
@@ -49,15 +53,15 @@ class LatentRun:
 
 
 def learn_latent(
-    env: Any,
+    env: "Env | str",
     *,
     latent: int,
-    R: Any,
+    R: ArrayLike,
     steps: int = 20_000,
     rounds: int = 4,
-    noise: Any = None,
+    noise: ArrayLike | None = None,
     episode_steps: int | None = None,
-    options: Any = None,
+    options: ResetOptions = None,
     observer: str = "linear",
     hidden: Sequence[int] = (64, 64),
     seed: int = 0,
@@ -78,7 +82,7 @@ def learn_latent(
     history: list[Round] = []
     with opened(env, "learn_latent") as env:
         limits = action_limits(env)
-        check_settings(len(limits[0]), latent, R, observer, hidden)
+        fitter = LatentFitter(len(limits[0]), latent, R, observer, hidden)
         if noise is not None:
             checks.for_each(noise, len(limits[0]), "noise")
         for count, own in zip(np.diff(ends).tolist(), seeds.tolist(), strict=True):
@@ -93,7 +97,7 @@ def learn_latent(
             )
             batches.append(new)
             logs += new
-            fits.append(quiet_fit(logs, latent, R, seed, observer, limits, hidden))
+            fits.append(fitter.fit(logs, limits, seed))
             history.append(Round(sum(map(len, logs)), float(_costs(new).mean()), fits[-1].error))
     fit = fits[_chosen(batches)]
     for problem in fit.problems:
@@ -104,18 +108,18 @@ def learn_latent(
 def _chosen(rounds: list[list[Log]]) -> int:
     """Which fit to keep. Round i + 1 tried fit i, and the last fit is untried.
 
-    That one has seen the most, so it is kept unless its forerunner was clearly not the best.
+    That one has seen the most, so it is kept unless the one before it was clearly not the best.
     """
     if len(rounds) < 3:
         return -1
     means = np.array([_costs(logs).mean() for logs in rounds])
     best = 1 + int(means[1:].argmin())
-    doubt = 0.0
+    variance = 0.0
     for logs in (rounds[best], rounds[-1]):
         # Episodes differ by their starts; the parts of one long episode have to stand in for them.
         parts = np.array_split(_costs(logs), min(max(len(logs), 4), len(_costs(logs))))
-        doubt += np.var([part.mean() for part in parts]) / max(len(parts) - 1, 1)
-    slack = 3 * np.sqrt(doubt) + 0.1 * abs(means[0] - means[best])
+        variance += np.var([part.mean() for part in parts]) / max(len(parts) - 1, 1)
+    slack = 3 * np.sqrt(variance) + 0.1 * abs(means[0] - means[best])
     return best - 1 if means[-1] > means[best] + slack else -1
 
 

@@ -13,7 +13,7 @@ import subprocess
 import sys
 import traceback
 from collections.abc import Callable
-from dataclasses import dataclass
+from functools import partial
 from multiprocessing.connection import Connection
 from typing import Any, SupportsFloat
 
@@ -36,28 +36,20 @@ def prepare_workers() -> None:
     Before it starts them it makes one environment and closes it, to read the spaces. Gymnasium
     gives an environment no other sign of how it will be run, hence the look at the call stack.
     """
-    frame = inspect.currentframe()
-    while (
-        frame is not None and frame.f_code is not inspect.unwrap(AsyncVectorEnv.__init__).__code__
-    ):
+    frame, code = inspect.currentframe(), inspect.unwrap(AsyncVectorEnv.__init__).__code__
+    while frame is not None and frame.f_code is not code:
         frame = frame.f_back
     if frame is not None:
         vector = frame.f_locals["self"]
-        vector.env_fns = [
-            make if isinstance(make, _Recipe) else _Recipe.of(make) for make in vector.env_fns
-        ]
+        vector.env_fns = [f if isinstance(f, _Factory) else _Factory(f) for f in vector.env_fns]
 
 
-@dataclass(frozen=True)
-class _Recipe:
+class _Factory:
     """A function that makes an environment, pickled while JAX still works."""
 
-    pickled: bytes
-
-    @staticmethod
-    def of(make: Callable[[], gymnasium.Env]) -> "_Recipe":
+    def __init__(self, make: Callable[[], gymnasium.Env]) -> None:
         try:
-            return _Recipe(cloudpickle.dumps(make))
+            self.pickled = cloudpickle.dumps(make)
         except Exception as error:
             raise InputError(
                 "The function that makes the environment must be sent to another process, but "
@@ -73,12 +65,12 @@ class _Recipe:
 class RemoteEnvironment(gymnasium.Env):
     """Stands for an environment that lives in a process of its own, which ends with this one."""
 
-    def __init__(self, recipe: _Recipe) -> None:
+    def __init__(self, make: _Factory) -> None:
         self._line, theirs = multiprocessing.Pipe()
         with theirs:
             command = [sys.executable, "-c", _SERVER, str(theirs.fileno()), *map(str, sys.path)]
             self._process = subprocess.Popen(command, pass_fds=[theirs.fileno()])
-        vars(self).update(self._ask(recipe, dict(jax.config.values), _registered()))
+        vars(self).update(self._ask(make, dict(jax.config.values), _registered()))
 
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
@@ -90,8 +82,8 @@ class RemoteEnvironment(gymnasium.Env):
 
     def get_wrapper_attr(self, name: str) -> object:
         """The value of an attribute, or a function that calls the method where it lives."""
-        is_method, value = self._ask("get", name, (), {})
-        return (lambda *args, **named: self._call(name, *args, **named)) if is_method else value
+        is_method, value = self._ask(name)
+        return partial(self._call, name) if is_method else value
 
     def set_wrapper_attr(self, name: str, value: object, **options: bool) -> bool:
         return self._call("set_wrapper_attr", name, value, **options)
@@ -101,7 +93,7 @@ class RemoteEnvironment(gymnasium.Env):
         self._process.wait()
 
     def _call(self, name: str, /, *args: object, **named: object) -> Any:
-        return self._ask("call", name, args, named)
+        return self._ask(name, (args, named))
 
     def _ask(self, *request: object) -> Any:
         try:
@@ -125,49 +117,43 @@ def _registered() -> dict[str, bytes]:
     return specs
 
 
-class _Server:
-    env: gymnasium.Env | None = None
+def _made(make: _Factory, settings: dict[str, object], specs: dict[str, bytes]) -> gymnasium.Env:
+    for name, value in settings.items():
+        if jax.config.values.get(name, value) != value:
+            jax.config.update(name, value)
+    for name in specs.keys() - gymnasium.registry.keys():
+        with contextlib.suppress(Exception):
+            gymnasium.registry[name] = cloudpickle.loads(specs[name])
+    return make()
 
-    def answer(self, request: tuple[Any, ...]) -> object:
-        if self.env is None:
-            return self._start(*request)
-        kind, name, args, named = request
-        if kind == "call" and name in ("reset", "step", "set_wrapper_attr"):
-            return getattr(self.env, name)(*args, **named)
-        found = self.env.get_wrapper_attr(name)
-        if kind == "call":
-            return found(*args, **named)
-        return (True, None) if callable(found) else (False, found)
 
-    def _start(
-        self, recipe: _Recipe, settings: dict[str, object], specs: dict[str, bytes]
-    ) -> dict[str, object]:
-        for name, value in settings.items():
-            if jax.config.values.get(name, value) != value:
-                jax.config.update(name, value)
-        for name in specs.keys() - gymnasium.registry.keys():
-            with contextlib.suppress(Exception):
-                gymnasium.registry[name] = cloudpickle.loads(specs[name])
-        self.env = recipe()
-        return {name: getattr(self.env, name) for name in _DESCRIPTION}
+def _answer(env: gymnasium.Env, name: str, call: tuple[tuple, dict] | None = None) -> object:
+    """A method's result for `call`, its (args, keywords). Without one, (is a method, value)."""
+    found = env.get_wrapper_attr(name)
+    if call:
+        return found(*call[0], **call[1])
+    return (True, None) if callable(found) else (False, found)
 
 
 def serve() -> None:
-    """Answer a `RemoteEnvironment` until it hangs up."""
+    """Make the environment on the first request, and answer until `RemoteEnvironment` hangs up."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the worker to handle.
-    line, server = Connection(int(sys.argv[1])), _Server()
+    line, env = Connection(int(sys.argv[1])), None
     with contextlib.suppress(EOFError, ConnectionError):
         while True:
             request = line.recv_bytes()
             try:
-                reply = cloudpickle.dumps(
-                    (_on_host(server.answer(cloudpickle.loads(request))), None)
-                )
+                if env is None:
+                    env = _made(*cloudpickle.loads(request))
+                    answer = {name: getattr(env, name) for name in _DESCRIPTION}
+                else:
+                    answer = _answer(env, *cloudpickle.loads(request))
+                reply = cloudpickle.dumps((_on_host(answer), None))
             except Exception as error:
                 reply = cloudpickle.dumps((error, traceback.format_exc()))
             line.send_bytes(reply)
-    if server.env is not None:
-        server.env.close()
+    if env is not None:
+        env.close()
 
 
 def _on_host(answer: object) -> object:

@@ -12,8 +12,9 @@ from ...errors import InputError
 from ...model import sampled
 from ...model.task import Episode, Task
 from ...runtime import checks, forking
-from ...runtime.arrays import Array
+from ...runtime.arrays import Array, ArrayLike, Scalar
 from ...runtime.jit import Flat, jit
+from ...runtime.trees import chosen
 from ...simulation.rollout import finite_and_bounded
 from .remote_environment import prepare_workers
 
@@ -21,7 +22,7 @@ from .remote_environment import prepare_workers
 class TaskEnvironment(gymnasium.Env):
     """The plant is stepped in float64. Observations and actions are float32, as is customary."""
 
-    def __init__(self, task: Task, terminate: Callable[[Any], Any] | None) -> None:
+    def __init__(self, task: Task, terminate: Callable[[np.ndarray], Scalar] | None) -> None:
         self.task, self.terminate, self.dt = task, terminate, task.plant.dt
         plant, names = task.plant, task.plant.outputs
         wanted = () if task.references is None else tuple(f"{name} wanted" for name in names)
@@ -47,7 +48,7 @@ class TaskEnvironment(gymnasium.Env):
         self._state, self._running, self._steps = np.asarray(state), True, 0
         return self._observed(np.asarray(y))
 
-    def step(self, action: Any) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
+    def step(self, action: ArrayLike) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
         forking.require_threads()
         if not self._running:
             raise InputError("No episode is running: call `reset` before `step`.")
@@ -81,7 +82,7 @@ def _packed(state: sampled.Sampled) -> Array:
 
 
 @jit
-def _begin(task: Task, seed: Array, x0: Array | None) -> tuple[Episode, Array, Array]:
+def _begin(task: Task, seed: Scalar, x0: Array | None) -> tuple[Episode, Array, Array]:
     episode = task.draw(jax.random.key(seed), float)
     episode = episode if x0 is None else episode._replace(x0=x0)
     plant = task.plant_for(episode)
@@ -89,8 +90,8 @@ def _begin(task: Task, seed: Array, x0: Array | None) -> tuple[Episode, Array, A
     return episode, _packed(state), sampled.measure(plant, state)
 
 
-@jax.jit
-def _step(fixed: Flat, given: Array) -> Array:
+@jit
+def _step(fixed: Flat[tuple[Task, Episode]], given: Array) -> Array:
     """One vector in and one out, since each array that crosses costs more than a small plant."""
     task, episode = fixed.tree()
     plant = task.plant_for(episode)
@@ -100,11 +101,8 @@ def _step(fixed: Flat, given: Array) -> Array:
     cost = task.stage_cost(x, u, sampled.measure(plant, before), episode.reference)
     after = sampled.advance(plant, before, u)
     after = after._replace(x=after.x + noise)
-    alive = (
-        finite_and_bounded(episode.x0)(after.x) & jnp.isfinite(sampled.measure(plant, after)).all()
-    )
+    measurable = jnp.isfinite(sampled.measure(plant, after)).all()
+    alive = finite_and_bounded(episode.x0)(after.x) & measurable
     # A diverged episode stays at its last state, so that its observation is still a number.
-    after = jax.tree.map(lambda new, old: jnp.where(alive, new, old), after, before)
-    return jnp.concatenate(
-        [_packed(after), sampled.measure(plant, after), jnp.stack([cost, alive])]
-    )
+    after = chosen(alive, after, before)
+    return jnp.hstack([_packed(after), sampled.measure(plant, after), cost, alive])

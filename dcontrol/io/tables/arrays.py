@@ -3,9 +3,8 @@
 import zipfile
 import zlib
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -54,7 +53,7 @@ class Arrays(Table):
         return values, None if time is None else self._columns[time]
 
 
-def _load(path: Path) -> dict[str, Any]:
+def _load(path: Path) -> Mapping[str, object]:
     from scipy.io import matlab
 
     damaged = (ValueError, TypeError, IndexError, EOFError, OSError, zlib.error, zipfile.BadZipFile)
@@ -72,7 +71,7 @@ def _load(path: Path) -> dict[str, Any]:
             raise InputError(f"It is damaged, or is not a {path.suffix} file: {error}") from None
 
 
-def _plain(archive: Any) -> Iterator[tuple[str, Any]]:
+def _plain(archive: Mapping[str, np.ndarray]) -> Iterator[tuple[str, np.ndarray]]:
     """An archive's arrays. One that needs pickle is left unread, as a column that nothing takes."""
     for name in archive:
         try:
@@ -81,7 +80,7 @@ def _plain(archive: Any) -> Iterator[tuple[str, Any]]:
             yield name, np.empty(2, object)
 
 
-def _variables(found: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, np.ndarray]]:
+def _variables(found: Mapping[str, object], prefix: str = "") -> Iterator[tuple[str, np.ndarray]]:
     """Every array of more than one element, with the fields of a struct as `struct.field`."""
     for name, value in found.items():
         if isinstance(value, np.ndarray) and value.dtype.names:

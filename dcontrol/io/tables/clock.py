@@ -29,7 +29,7 @@ def seconds(
 ) -> np.ndarray:
     """Each row's time in seconds, from any origin. NaN where the stamp is missing."""
 
-    def refuse(row: Any, reason: str) -> InputError:
+    def refuse(row: int | np.integer, reason: str) -> InputError:
         where = f"{table.place(int(row))}, {table.title(column)}"
         return InputError(f"{where}: {str(stamps[row])!r} {reason}.")
 
@@ -42,8 +42,8 @@ def seconds(
     first = np.argmax(~np.isnan(stamps))
     name = table.names[column]
     unit = unit or _unit(name, table.units[column], lambda reason: refuse(first, reason))
-    if unit is None and (doubt := _doubt(stamps[~np.isnan(stamps)].astype(float), name)):
-        raise refuse(first, f"may be {doubt}. Give `time_unit`, one of {', '.join(UNITS)}")
+    if unit is None and (other := _lookalike(stamps[~np.isnan(stamps)].astype(float), name)):
+        raise refuse(first, f"may be {other}. Give `time_unit`, one of {', '.join(UNITS)}")
     # Whole nanoseconds since 1970 need all 64 bits until the origin is taken off.
     stamps = stamps.astype(float if stamps.dtype.kind == "f" else np.int64)
     return (stamps - stamps[first]) * UNITS[unit or "s"]
@@ -69,7 +69,7 @@ def _unit(name: str, below: str, refuse: Callable[[str], InputError]) -> str | N
     return found.pop() if found else None
 
 
-def _doubt(stamps: np.ndarray, name: str) -> str | None:
+def _lookalike(stamps: np.ndarray, name: str) -> str | None:
     """What else than seconds these bare numbers look like."""
     if len(stamps) < 2:
         return None
@@ -94,7 +94,7 @@ def _written(
     stamps: np.ndarray,
     unit: str | None,
     day_first: bool | None,
-    refuse: Callable[[Any, str], InputError],
+    refuse: Callable[[int | np.integer, str], InputError],
 ) -> np.ndarray:
     import pandas as pd
 

@@ -4,12 +4,12 @@ import abc
 import numbers
 import re
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
 from ...errors import InputError
 
+Column = str | int
 BRACKETS = re.compile(r"[(\[{]([^)\]}]*)[)\]}]")
 
 
@@ -49,15 +49,17 @@ class Table(abc.ABC):
         """A column, for a message."""
         return f"column {self.names[column] or column!r}"
 
-    def pick(self, given: Any, argument: str) -> list[int]:
+    def pick(self, given: Column | Sequence[Column] | None, argument: str) -> list[int]:
         """The columns that a name, an index or a list of them stands for."""
-        several = isinstance(given, Sequence | np.ndarray) and not isinstance(given, str)
-        found = [i for one in (given if several else [given]) for i in self._find(one, argument)]
+        if isinstance(given, Sequence | np.ndarray) and not isinstance(given, str):
+            found = [i for one in given for i in self._find(one, argument)]
+        else:
+            found = self._find(given, argument)
         if not found:
             raise InputError(f"`{argument}` must name at least one column.")
         return found
 
-    def _find(self, wanted: Any, argument: str) -> list[int]:
+    def _find(self, wanted: object, argument: str) -> list[int]:
         width = len(self.names)
         if isinstance(wanted, numbers.Integral) and not isinstance(wanted, bool):
             if not -width <= int(wanted) < width:

@@ -5,7 +5,7 @@ import io
 import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -13,6 +13,9 @@ from ...errors import InputError
 from . import cells
 from .layout import COMMENT, find_layout, split
 from .table import Table
+
+if TYPE_CHECKING:
+    from pandas import Series
 
 _PLAIN_START = frozenset("0123456789-+.")
 
@@ -85,17 +88,12 @@ class Text(Table):
         stamps: Any = frame[str(time)]
         if stamps.dtype.kind in "iuf":
             return values, stamps.to_numpy()
-        if (
-            stamps.dropna()
-            .head(20)
-            .astype(str)
-            .str.contains(r":|\d[-/.]\w+[-/.]\d|\d \w+ \d")
-            .any()
-        ):
+        first = stamps.dropna().head(20).astype(str)
+        if first.str.contains(r":|\d[-/.]\w+[-/.]\d|\d \w+ \d").any():
             return values, stamps.fillna("").to_numpy(object)
         return values, self._numbers(stamps, time)
 
-    def _numbers(self, column: Any, index: int) -> np.ndarray:
+    def _numbers(self, column: "Series", index: int) -> np.ndarray:
         if column.dtype.kind in "biuf":
             return column.to_numpy(float)
         codes, distinct = column.factorize()

@@ -69,8 +69,8 @@ def _standardised(tables: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray, np.
     return y, mean, scale
 
 
-def principal(y: np.ndarray, rank: int, rng: np.random.Generator) -> np.ndarray:
-    """An orthonormal basis near that of the `rank` leading principal components."""
+def _principal(y: np.ndarray, rank: int, rng: np.random.Generator) -> np.ndarray:
+    """The `rank` leading principal components, by randomised subspace iteration."""
     basis = rng.standard_normal((y.shape[1], rank))
     for _ in range(2):
         scores = np.linalg.qr(y @ basis.astype(y.dtype))[0]
@@ -83,21 +83,21 @@ def _subspace(y: np.ndarray, cost: np.ndarray, most: int, rng: np.random.Generat
     known = ~np.isnan(cost)
     ranks = np.where(known, np.argsort(np.argsort(cost)) - (known.sum() - 1) / 2, 0)
     soon = np.convolve(ranks, np.ones(8))[7:]
-    pulls, row = np.zeros((2, y.shape[1])), 0
+    moments, row = np.zeros((2, y.shape[1])), 0
     for chunk in _chunks(y):
         part = soon[row : row + len(chunk)].astype(y.dtype)
-        pulls += np.stack([part @ chunk, part @ np.minimum(chunk**2, 9)])
+        moments += np.stack([part @ chunk, part @ np.minimum(chunk**2, 9)])
         row += len(chunk)
     single = np.zeros((y.shape[1], _SCREENED))
-    single[np.argsort(-(pulls**2).sum(0))[:_SCREENED], np.arange(_SCREENED)] = 1
-    return np.hstack([principal(y, most - _SCREENED, rng), single])
+    single[np.argsort(-(moments**2).sum(0))[:_SCREENED], np.arange(_SCREENED)] = 1
+    return np.hstack([_principal(y, most - _SCREENED, rng), single])
 
 
 def _fill(y: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     """Fill gaps in place with their expected values, given the rest of the row. Which rows count?
 
-    The mean would not do: what a loud distractor leaves in a gap drowns a quiet state. A row that
-    lacks over a quarter of its outputs is left out, unless most rows do.
+    The mean would not do: its error in an output of large variance can swamp a small state. A row
+    that lacks over a quarter of its outputs is left out, unless most rows do.
     """
     gaps = np.isnan(y)
     share = gaps.mean(1)
@@ -108,33 +108,38 @@ def _fill(y: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     y[~seen], gaps[~seen] = 0, False
     p = y.shape[1]
     for _ in range(10 if gaps.any() else 0):
-        basis = np.eye(p) if p <= 2 * _FILLING else principal(y, _FILLING, rng)
+        basis = np.eye(p) if p <= 2 * _FILLING else _principal(y, _FILLING, rng)
         parts = y @ basis.astype(y.dtype)
         values, vectors = np.linalg.eigh(parts.T.astype(float) @ parts)
         values = np.maximum(values, 1e-8 * values[-1] + 1e-30)
         total = sum(float(np.vdot(chunk, chunk)) for chunk in _chunks(y))
-        rest = np.clip((total - values.sum()) / max(p - len(values), 1), 1e-8 * values[-1], None)
-        rest = values[0] if len(values) == p else min(rest, values[0])
-        shrink = ((basis @ vectors) * np.sqrt(1 - rest / values)).astype(y.dtype)
+        remainder = np.clip(
+            (total - values.sum()) / max(p - len(values), 1), 1e-8 * values[-1], None
+        )
+        remainder = values[0] if len(values) == p else min(remainder, values[0])
+        shrink = ((basis @ vectors) * np.sqrt(1 - remainder / values)).astype(y.dtype)
         for chunk, missing in zip(_chunks(y), _chunks(gaps), strict=True):
             rows = missing.any(1)
-            chunk[rows] = _likelier(chunk[rows], missing[rows], shrink)
+            chunk[rows] = _imputed(chunk[rows], missing[rows], shrink)
     return seen
 
 
-def _likelier(y: np.ndarray, missing: np.ndarray, shrink: np.ndarray) -> np.ndarray:
-    """Conjugate gradients in each row, on `|y|^2 - |y @ shrink|^2` over the missing entries."""
+def _imputed(y: np.ndarray, missing: np.ndarray, shrink: np.ndarray) -> np.ndarray:
+    """Conjugate gradients in each row, on `|y|^2 - |y @ shrink|^2` over the missing entries.
 
-    def curved(a: np.ndarray) -> np.ndarray:
+    SciPy's `cg` would solve one row at a time.
+    """
+
+    def hessian_times(a: np.ndarray) -> np.ndarray:
         return (a - a @ shrink @ shrink.T) * missing
 
     def dot(a: np.ndarray, b: np.ndarray) -> np.ndarray:
         return np.einsum("ij,ij->i", a, b)[:, None]
 
-    residual = direction = -curved(y)
+    residual = direction = -hessian_times(y)
     for _ in range(4):
-        pushed, size = curved(direction), dot(residual, residual)
-        step = size / (np.abs(dot(direction, pushed)) + 1e-30)
-        y, residual = y + step * direction, residual - step * pushed
+        product, size = hessian_times(direction), dot(residual, residual)
+        step = size / (np.abs(dot(direction, product)) + 1e-30)
+        y, residual = y + step * direction, residual - step * product
         direction = residual + dot(residual, residual) / (size + 1e-30) * direction
     return y
