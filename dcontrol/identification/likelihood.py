@@ -4,7 +4,6 @@ With innovations e of variance v, the negative log-likelihood is `sum(e^2 / v + 
 """
 
 import dataclasses
-import functools
 from typing import NamedTuple
 
 import equinox as eqx
@@ -102,22 +101,15 @@ def jacobian(
 
         def output(S: Array, row: tuple) -> tuple[Array, Array]:
             direct, C, (_, variance, gain, seen) = row
-            d_error = jnp.where(seen, -direct - _small_product(C[None], S)[0], 0)
+            d_error = jnp.where(seen, -direct - product(C[None], S)[0], 0)
             return S + gain[:, None] * d_error[None], jnp.where(
                 seen, d_error * lax.rsqrt(variance), 0
             )
 
         S, d_error = lax.scan(output, jnp.where(age == 0, 0, S), (direct[len(A) :], C, innovations))
-        return _small_product(A, S) + direct[: len(A)], d_error
+        return product(A, S) + direct[: len(A)], d_error
 
     direct = jax.vmap(partials)(rows.before, rows.after.mean, chunk.held, chunk.acting)
     first = jnp.zeros((len(plant.states), direct.shape[2]))
     J = lax.scan(step, first, (direct, rows.A, rows.C, rows.innovations, chunk.age))[1]
     return _errors(rows), J.reshape(-1, J.shape[2])
-
-
-def _small_product(M: Array, wide: Array) -> Array:
-    """`M @ wide` for a small M, as one fused loop."""
-    if len(wide) > 12:
-        return product(M, wide)
-    return functools.reduce(jnp.add, (M[:, k, None] * wide[None, k] for k in range(len(wide))))

@@ -40,7 +40,7 @@ class Model(eqx.Module):
     """Some measured outputs, and that free run; NaN where it was not running."""
     std_errors: PyTree
     """For a user's own plant, shaped like its `params`."""
-    examples: Float[Array, "k n+2m"]
+    examples: Float[Array, "k n+2*m"]
     """Rows of (the filtered state, the inputs before and after it), for `DirectControl`."""
     kind: str = eqx.field(static=True)
     samples: int = eqx.field(static=True)

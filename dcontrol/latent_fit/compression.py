@@ -113,11 +113,10 @@ def _fill(y: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         values, vectors = np.linalg.eigh(parts.T.astype(float) @ parts)
         values = np.maximum(values, 1e-8 * values[-1] + 1e-30)
         total = sum(float(np.vdot(chunk, chunk)) for chunk in _chunks(y))
-        remainder = np.clip(
-            (total - values.sum()) / max(p - len(values), 1), 1e-8 * values[-1], None
-        )
-        remainder = values[0] if len(values) == p else min(remainder, values[0])
-        shrink = ((basis @ vectors) * np.sqrt(1 - remainder / values)).astype(y.dtype)
+        # Probabilistic PCA: the components that are left out count as noise of one variance.
+        noise = max((total - values.sum()) / max(p - len(values), 1), 1e-8 * values[-1])
+        noise = values[0] if len(values) == p else min(noise, values[0])
+        shrink = ((basis @ vectors) * np.sqrt(1 - noise / values)).astype(y.dtype)
         for chunk, missing in zip(_chunks(y), _chunks(gaps), strict=True):
             rows = missing.any(1)
             chunk[rows] = _imputed(chunk[rows], missing[rows], shrink)

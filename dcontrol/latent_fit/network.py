@@ -105,11 +105,11 @@ def _hidden(trunk: Trunk, y: Array) -> Array:
 
 
 def _loss(model: _Model, batch: _Batch) -> Array:
-    def one(window: jax.Array, inputs: jax.Array, costs: jax.Array) -> Array:
+    def one(window: Array, inputs: Array, costs: Array) -> Array:
         features = jax.vmap(model.trunk)(window[:, : -inputs.shape[1]]) @ model.top.T
         z = jnp.einsum("li,lij->j", jnp.concatenate([features, window], 1), model.taps)
         z, levels = z + model.constant, []
-        for u in inputs:
+        for u in jnp.unstack(inputs):
             levels.append(jnp.sum((model.dynamics.F @ z + model.dynamics.shift) ** 2))
             z = model.dynamics.advance(z, u)
         wanted = jnp.maximum(jnp.nan_to_num(costs) - inputs @ model.r, 0)

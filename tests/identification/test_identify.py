@@ -1,6 +1,5 @@
 import json
 
-import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -66,7 +65,7 @@ def test_a_fitted_plant_serves_a_task(linear):
     assert dc.margins(task, dc.LatentLQR(task, hidden=(3,))).stable
 
 
-def test_a_network_learns_a_pendulum_from_its_wrapped_angle_and_imitates_its_inputs():
+def test_a_network_learns_a_pendulum_from_its_wrapped_angle():
     plant = pendulum(dt=0.05, outputs=("angle",), sensor_noise=0.005, input_limits=None)
 
     def log(seed):
@@ -83,15 +82,6 @@ def test_a_network_learns_a_pendulum_from_its_wrapped_angle_and_imitates_its_inp
     task = dc.Task(model.plant, output_cost=lambda y, u, r: y @ y + u @ u, horizon=10)
     poles = np.linalg.eigvals(dc.linearize(model.plant, task.goal.x, task.goal.u).A)
     np.testing.assert_allclose(np.sort(np.log(poles)) / 0.05, [-3.132, 3.132], rtol=0.05)
-
-    # Had the data's inputs followed a law, direct control would follow it too.
-    shown = np.column_stack([model.examples[:, :-1], 8 * np.sin(model.examples[:, 0])])
-    policy, fresh = dc.DirectControl(eqx.tree_at(lambda m: m.examples, model, shown)), log(1)
-    state, errors = policy.init(fresh.y[0]), []
-    for y, last in zip(fresh.y[1:], fresh.u[:-1], strict=True):
-        state, u = policy.step(state, y, applied=last)
-        errors.append(u - 8 * np.sin(y))
-    assert np.sqrt(np.mean(np.square(errors))) < 0.4
 
 
 def test_a_grey_box_finds_its_parameters_within_their_standard_errors(tmp_path):

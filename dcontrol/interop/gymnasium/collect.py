@@ -11,10 +11,10 @@ from jaxtyping import PyTree
 from ...errors import InputError
 from ...model.log import Log
 from ...model.policy import Interface, Policy, has_user_code
-from ...model.user_policy import PolicyLike, adopted, is_stateful, keywords_for
+from ...model.user_policy import PolicyLike, adopted, is_stateful, keywords_of
 from ...runtime import checks
 from ...runtime.arrays import Array, ArrayLike
-from ...runtime.jit import Flat, jit
+from ...runtime.jit import Flat
 from ...runtime.precision import default_float
 from ..extras import require
 
@@ -177,7 +177,9 @@ def _step(policy: Any, state: PyTree, y: Array, applied: Array | None) -> tuple[
     if not is_stateful(policy):
         return None, policy(y)
     state = policy.init(y) if applied is None else state
-    return policy.step(state, y, **keywords_for(policy, None, applied))
+    told = {"applied": applied} if "applied" in keywords_of(policy) else {}
+    return policy.step(state, y, **told)
 
 
-_compiled_step = jit(lambda policy, state, y, applied: _step(policy.tree(), state, y, applied))
+# The library's `jit` would add a sixth to each step, by flattening the arguments again.
+_compiled_step = jax.jit(lambda policy, *others: _step(policy.tree(), *others))

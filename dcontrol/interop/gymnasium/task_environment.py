@@ -90,7 +90,7 @@ def _begin(task: Task, seed: Scalar, x0: Array | None) -> tuple[Episode, Array, 
     return episode, _packed(state), sampled.measure(plant, state)
 
 
-@jit
+@jax.jit  # The library's `jit` would add a third to each step, by flattening the arguments again.
 def _step(fixed: Flat[tuple[Task, Episode]], given: Array) -> Array:
     """One vector in and one out, since each array that crosses costs more than a small plant."""
     task, episode = fixed.tree()
