@@ -29,10 +29,9 @@ def imitation():
 def test_it_balances_the_true_plant_where_its_teacher_did(imitation):
     wanted = dc.simulate(PLANT, TEACHER, STARTS, steps=100).x[..., 0]
     angle = dc.simulate(PLANT, imitation, STARTS, steps=100).x[..., 0]
-    print(np.abs(angle - wanted).max(1), np.abs(angle - wanted)[:, 50:].max(1), wanted[:, -1])
     assert wanted[:, -1].min() > 0.09
-    np.testing.assert_allclose(angle[:, 50:], wanted[:, 50:], atol=0.02)
-    np.testing.assert_allclose(angle, wanted, atol=0.06)
+    np.testing.assert_allclose(angle[:, 50:], wanted[:, 50:], atol=0.01)
+    np.testing.assert_allclose(angle, wanted, atol=0.04)
 
 
 def test_it_needs_a_model_and_takes_no_reference(imitation):
