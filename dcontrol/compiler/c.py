@@ -222,7 +222,7 @@ class Writer:
         moved = layout.data_arguments(source.operation, len(source.args))
         if moved is None:
             raise unsupported(source.operation)
-        origins = layout.origins(source.data, source.args, [arg.data for arg in source.args])
+        origins = layout.origins(source.data, source.args)
         origin = origins[node.data if node.kind == "result" else 0].ravel()
         for i in moved:
             arg = source.args[i]

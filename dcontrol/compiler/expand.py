@@ -8,10 +8,8 @@ rewritten in terms of simpler ones.
 import functools
 import itertools
 from collections.abc import Callable, Sequence
-from typing import cast
 
 import jax
-import jax.core
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -21,7 +19,7 @@ from ..errors import InputError
 from . import indexing
 from .c_operations import OPERATIONS, unsupported
 from .graph import Graph, Node
-from .lower import Lowering
+from .lower import Lowering, avals
 from .xla import Evaluator
 
 _MOST_PASSES = 1000
@@ -80,10 +78,6 @@ _RULES: dict[str, Rule] = {
 }
 
 
-def _results(equation: JaxprEqn) -> list[jax.core.ShapedArray]:
-    return [cast(jax.core.ShapedArray, var.aval) for var in equation.outvars]
-
-
 class Expansion(Lowering):
     """A lowering to the operations that have a form in C. Others stay, for the writer to refuse."""
 
@@ -97,7 +91,7 @@ class Expansion(Lowering):
 
     def _equation(self, equation: JaxprEqn, args: list[Node]) -> list[Node]:
         name, params = equation.primitive.name, equation.params
-        outs = _results(equation)
+        outs = avals(equation.outvars)
         if name == "jit" and "error_if" in params["name"]:
             raise InputError(
                 "The policy uses `eqx.error_if`, which cannot be exported: C cannot raise. Return "
@@ -142,7 +136,7 @@ class Expansion(Lowering):
             self.graph.node("apply", (array, one), (), array.dtype, equation, "lookup")
             for one in self.graph.scalars(index).flat
         ]
-        return self.graph.pack(np.array(parts, object).reshape(index.shape), array.dtype)
+        return self.graph.pack(parts, index.shape, array.dtype)
 
     def _choice(self, equation: JaxprEqn, args: list[Node]) -> list[Node]:
         (which, *given), branches = args, equation.params["branches"]
@@ -161,7 +155,7 @@ class Expansion(Lowering):
                 f"out in C, so at most {_MOST_PASSES} can be exported."
             )
         # What is scanned over, and what is stacked, has one axis more outside the body.
-        outs = _results(equation)
+        outs = avals(equation.outvars)
         whole = sum(a.shape == b.shape for a, b in zip(args, body.in_avals, strict=True))
         count = sum(a.shape == b.shape for a, b in zip(outs, body.out_avals, strict=True))
         fixed, carried = args[: whole - count], args[whole - count : whole]

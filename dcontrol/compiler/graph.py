@@ -4,13 +4,23 @@ Building a node folds constants, drops structural zeros and reuses an equal node
 """
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
+from jax.extend.core import JaxprEqn, Primitive
+from numpy.typing import ArrayLike, DTypeLike
 
 Kind = Literal["input", "constant", "outer", "pack", "element", "apply", "loop", "result"]
+Shape = Sequence[int]
+
+
+class Operation(NamedTuple):
+    """A primitive with its parameters, where no jaxpr supplies an equation for it."""
+
+    primitive: Primitive
+    params: dict[str, object]
 
 
 @dataclass(eq=False, slots=True)
@@ -25,7 +35,7 @@ class Node:
     | pack | an array made of the scalars in `args` | |
     | element | one scalar of `args[0]` | its flat index |
     | apply | a JAX primitive | its equation |
-    | loop | a counted loop | a `Loop` |
+    | loop | a counted loop | a `CountedLoop` |
     | result | one of the several results of `args[0]` | its position |
 
     `level` is 0 for what all samples share, 1 for what differs by sample, and one more inside
@@ -35,7 +45,7 @@ class Node:
     kind: Kind
     args: tuple["Node", ...] = field(repr=False)
     shape: tuple[int, ...]
-    dtype: Any
+    dtype: Any  # A NumPy type or a key's; None for several results.
     level: int
     data: Any = field(default=None, repr=False)
 
@@ -53,7 +63,7 @@ class Node:
 
 
 @dataclass(frozen=True)
-class Loop:
+class CountedLoop:
     """`length` times, `carried` becomes `updated`. The node's first arguments start it."""
 
     carried: tuple[Node, ...]
@@ -91,7 +101,7 @@ def _selection(which: np.ndarray, *cases: np.ndarray) -> np.ndarray:
     return np.select([which <= i for i in range(len(cases) - 1)] + [np.True_], cases, cases[-1])
 
 
-_NUMPY: dict[str, Callable[..., Any]] = {
+_NUMPY: dict[str, Callable[..., np.ndarray]] = {
     "add": np.add,
     "sub": np.subtract,
     "mul": np.multiply,
@@ -114,10 +124,16 @@ class Graph:
 
     def __init__(self, *, simplify_floats: bool = True) -> None:
         self._simplify_floats = simplify_floats
-        self._built: dict[Any, Node] = {}
+        self._built: dict[Hashable, Node] = {}
 
     def node(
-        self, kind: Kind, args: Sequence[Node], shape: Any, dtype: Any, data: Any, key: Any
+        self,
+        kind: Kind,
+        args: Sequence[Node],
+        shape: Shape,
+        dtype: DTypeLike | None,
+        data: object,
+        key: Hashable,
     ) -> Node:
         """A node, or the one that was built before from the same arguments and `key`."""
         key = (kind, tuple(args), tuple(shape), dtype, key)
@@ -126,7 +142,7 @@ class Graph:
             self._built[key] = Node(kind, tuple(args), tuple(shape), dtype, level, data)
         return self._built[key]
 
-    def constant(self, value: Any, dtype: Any) -> Node:
+    def constant(self, value: ArrayLike, dtype: DTypeLike) -> Node:
         array = np.asarray(value).astype(dtype)
         return self.node("constant", (), array.shape, array.dtype, array, array.tobytes())
 
@@ -142,24 +158,21 @@ class Graph:
             parts = [self.node("element", [node], (), node.dtype, i, i) for i in range(node.size)]
         return np.array(parts, object).reshape(node.shape)
 
-    def pack(self, scalars: Any, dtype: Any) -> Node:
-        """The inverse of `scalars`."""
-        scalars = np.asarray(scalars, object)
-        parts = list(scalars.flat)
-        if not scalars.shape:
+    def pack(self, scalars: Iterable[Node], shape: Shape, dtype: DTypeLike) -> Node:
+        """The array of these scalars, row by row."""
+        parts = list(scalars)
+        if not shape:
             return parts[0]
         if all(part.kind == "constant" for part in parts):
-            return self.constant(np.reshape([part.data for part in parts], scalars.shape), dtype)
+            return self.constant(np.reshape([part.data for part in parts], shape), dtype)
         whole = parts[0].args[0] if parts[0].kind == "element" else None
-        if (
-            whole is not None
-            and whole.shape == scalars.shape
-            and parts == list(self.scalars(whole).flat)
-        ):
+        if whole and whole.shape == tuple(shape) and parts == list(self.scalars(whole).flat):
             return whole
-        return self.node("pack", parts, scalars.shape, dtype, None, None)
+        return self.node("pack", parts, shape, dtype, None, None)
 
-    def elementwise(self, equation: Any, args: Sequence[Node], shape: Any, dtype: Any) -> Node:
+    def elementwise(
+        self, equation: JaxprEqn | Operation, args: Sequence[Node], shape: Shape, dtype: DTypeLike
+    ) -> Node:
         """An elementwise primitive on `args`."""
         name = equation.primitive.name
         floats = any(arg.kind == "constant" and arg.data.dtype.kind == "f" for arg in args)

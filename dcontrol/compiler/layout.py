@@ -1,27 +1,35 @@
 """Operations that only move elements, carried out at compile time on arrays of nodes."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 import jax.core
 import numpy as np
+from jax.extend.core import JaxprEqn
+
+from .graph import Node, Shape
 
 
-def _broadcast(a: np.ndarray, *, shape: Any, broadcast_dimensions: Any, **_: Any) -> np.ndarray:
+def _broadcast(
+    a: np.ndarray, *, shape: Shape, broadcast_dimensions: Shape, **_: object
+) -> np.ndarray:
     kept = dict(zip(broadcast_dimensions, a.shape, strict=True))
     return np.broadcast_to(a.reshape([kept.get(i, 1) for i in range(len(shape))]), shape)
 
 
-def _slice(a: np.ndarray, *, start_indices: Any, limit_indices: Any, strides: Any) -> np.ndarray:
+def _slice(
+    a: np.ndarray, *, start_indices: Shape, limit_indices: Shape, strides: Shape | None
+) -> np.ndarray:
     return a[(*map(slice, start_indices, limit_indices, strides or [1] * a.ndim), ...)]
 
 
-def _reshape(a: np.ndarray, *, new_sizes: Any, dimensions: Any, **_: Any) -> np.ndarray:
+def _reshape(
+    a: np.ndarray, *, new_sizes: Shape, dimensions: Shape | None, **_: object
+) -> np.ndarray:
     return (a if dimensions is None else a.transpose(dimensions)).reshape(new_sizes)
 
 
-_NUMPY: dict[str, Callable[..., Any]] = {
+_NUMPY: dict[str, Callable[..., np.ndarray | list[np.ndarray]]] = {
     "broadcast_in_dim": _broadcast,
     "slice": _slice,
     "reshape": _reshape,
@@ -50,13 +58,13 @@ def data_arguments(name: str, count: int) -> Sequence[int] | None:
     return range(count) if name in _NUMPY else _INDEXED.get(name)
 
 
-def origins(equation: Any, args: Sequence[Any], indices: Sequence[Any]) -> list[np.ndarray]:
+def origins(equation: JaxprEqn, args: Sequence[Node]) -> list[np.ndarray]:
     """For each result, where its elements stand in the moved arguments laid end to end.
 
-    `indices` has the values of the other arguments. An element that is filled in gets -1.
+    The other arguments must be constants. An element that is filled in gets -1.
     """
     name, params = equation.primitive.name, equation.params
-    labels, start = list(indices), 0
+    labels, start = [arg.data for arg in args], 0
     for i in data_arguments(name, len(args)) or ():
         labels[i] = np.arange(start, start + args[i].size, dtype=np.int32).reshape(args[i].shape)
         start += args[i].size

@@ -2,19 +2,20 @@
 
 import functools
 import math
-from collections.abc import Sequence
-from types import SimpleNamespace
-from typing import Any
+from collections.abc import Iterable, Sequence
+from typing import cast
 
 import jax
 import jax.core
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.extend.core import Literal
+from jax.core import ShapedArray
+from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Var
+from numpy.typing import ArrayLike, DTypeLike
 
 from . import layout
-from .graph import Graph, Loop, Node, in_order
+from .graph import CountedLoop, Graph, Node, Operation, in_order
 
 SMALL = 12
 """Arrays of up to this many elements become scalars. Past it, one loop beats many kernels."""
@@ -30,17 +31,24 @@ ELEMENTWISE = frozenset(
 )
 
 
-def _plain(primitive: Any) -> Any:
-    return SimpleNamespace(primitive=primitive, params={})
+Avals = list[ShapedArray]
 
-
-_ADD = _plain(lax.add_p)
+_ADD = Operation(lax.add_p, {})
 _MUL = jax.make_jaxpr(lax.mul)(1.0, 1.0).eqns[0]
 # Maximum and minimum are absent: at a tie, a chain of them would share the derivative unevenly.
-_REDUCTIONS = {"reduce_sum": _ADD, "reduce_and": _plain(lax.and_p), "reduce_or": _plain(lax.or_p)}
+_REDUCTIONS = {
+    "reduce_sum": _ADD,
+    "reduce_and": Operation(lax.and_p, {}),
+    "reduce_or": Operation(lax.or_p, {}),
+}
 
 
-def _is_loose(node: Node) -> bool:
+def avals(atoms: Iterable[Var | Literal]) -> Avals:
+    """The shapes and types of a jaxpr's values."""
+    return [cast(ShapedArray, atom.aval) for atom in atoms]
+
+
+def _is_scalarised(node: Node) -> bool:
     """Whether the node's scalars are at hand without slicing an array."""
     return node.kind in ("pack", "constant") or not node.shape
 
@@ -55,40 +63,40 @@ class Lowering:
     def _is_small(self, shape: Sequence[int]) -> bool:
         return 0 < math.prod(shape) <= self._small
 
-    def input(self, shape: Sequence[int], dtype: Any, *, split: bool = True) -> Node:
+    def input(self, shape: Sequence[int], dtype: DTypeLike, *, split: bool = True) -> Node:
         """A new argument: a pack of scalar inputs if it is small, else one input."""
         if not (split and self._is_small(shape)):
             return Node("input", (), tuple(shape), dtype, self._level)
         parts = [Node("input", (), (), dtype, self._level) for _ in range(math.prod(shape))]
-        return self.graph.pack(np.array(parts, object).reshape(shape), dtype)
+        return self.graph.pack(parts, shape, dtype)
 
     def parts(self, node: Node, like: Node) -> list[Node]:
         """`node` cut up as the argument `like` is: into scalars, or not at all."""
         return list(self.graph.scalars(node).flat) if like.kind == "pack" else [node]
 
-    def call(self, closed: Any, args: Sequence[Node]) -> list[Node]:
+    def call(self, closed: ClosedJaxpr, args: Sequence[Node]) -> list[Node]:
         """The nodes for the results of a closed jaxpr."""
         jaxpr = closed.jaxpr
         env = dict(zip(jaxpr.invars, args, strict=True))
         for var, value in zip(jaxpr.constvars, closed.consts, strict=True):
-            env[var] = self._known(value, var.aval)
+            env[var] = self._known(value, var)
 
-        def read(atom: Any) -> Node:
-            return self._known(atom.val, atom.aval) if isinstance(atom, Literal) else env[atom]
+        def read(atom: Var | Literal) -> Node:
+            return self._known(atom.val, atom) if isinstance(atom, Literal) else env[atom]
 
         for equation in jaxpr.eqns:
             results = self._equation(equation, [read(atom) for atom in equation.invars])
             env.update(zip(equation.outvars, results, strict=True))
         return [read(atom) for atom in jaxpr.outvars]
 
-    def _known(self, value: Any, aval: Any) -> Node:
+    def _known(self, value: ArrayLike, atom: Var | Literal) -> Node:
+        (aval,) = avals([atom])
         if isinstance(value, jax.core.Tracer) or jnp.issubdtype(aval.dtype, jax.dtypes.extended):
             return self.graph.node("outer", (), aval.shape, aval.dtype, value, id(value))
         return self.graph.constant(value, aval.dtype)
 
-    def _equation(self, equation: Any, args: list[Node]) -> list[Node]:
-        name, graph = equation.primitive.name, self.graph
-        outs = [var.aval for var in equation.outvars]
+    def _equation(self, equation: JaxprEqn, args: list[Node]) -> list[Node]:
+        name, graph, outs = equation.primitive.name, self.graph, avals(equation.outvars)
         empty = name in ("dot_general", "reduce_sum") and not all(arg.size for arg in args)
         if outs and (empty or not any(math.prod(out.shape) for out in outs)):
             return [graph.constant(np.zeros(out.shape), out.dtype) for out in outs]
@@ -100,87 +108,72 @@ class Lowering:
         if name in ELEMENTWISE:
             return [self._elementwise(equation, args, outs[0])]
         rule = {"dot_general": self._product, "scan": self._loop, "scatter-add": self._scatter_add}
-        results = rule.get(name, self._reduce if name in _REDUCTIONS else self._move)(
-            equation, args, outs
-        )
-        if results is not None:
+        default = self._reduce if name in _REDUCTIONS else self._move
+        if (results := rule.get(name, default)(equation, args, outs)) is not None:
             return results
         if not equation.primitive.multiple_results:
             return [graph.node("apply", args, outs[0].shape, outs[0].dtype, equation, object())]
         whole = graph.node("apply", args, (), None, equation, object())
         return [graph.node("result", [whole], o.shape, o.dtype, i, i) for i, o in enumerate(outs)]
 
-    def _elementwise(self, equation: Any, args: list[Node], out: Any) -> Node:
+    def _elementwise(
+        self, equation: JaxprEqn | Operation, args: list[Node], out: ShapedArray
+    ) -> Node:
         graph = self.graph
         top = max(arg.level for arg in args)
-        if not self._is_small(out.shape) or not any(_is_loose(a) for a in _deepest(args, top)):
+        if not self._is_small(out.shape) or not any(_is_scalarised(a) for a in _deepest(args, top)):
             return graph.elementwise(equation, args, out.shape, out.dtype)
         columns = [np.broadcast_to(graph.scalars(arg), out.shape).flat for arg in args]
         parts = [graph.elementwise(equation, p, (), out.dtype) for p in zip(*columns, strict=True)]
-        return graph.pack(np.array(parts, object).reshape(out.shape), out.dtype)
+        return graph.pack(parts, out.shape, out.dtype)
 
-    def _move(self, equation: Any, args: list[Node], outs: list[Any]) -> list[Node] | None:
+    def _move(self, equation: JaxprEqn, args: list[Node], outs: Avals) -> list[Node] | None:
         moved = layout.data_arguments(equation.primitive.name, len(args))
         if moved is None or any(a.kind != "constant" for i, a in enumerate(args) if i not in moved):
             return None
         data = [args[i] for i in moved]
         constant = all(node.kind == "constant" for node in data)
-        few = all(math.prod(out.shape) <= self._small for out in outs)
-        if not constant and not (
-            (few and all(node.size <= 8 * self._small for node in data))
-            or (
-                all(map(_is_loose, data))
-                and all(math.prod(o.shape) <= 4 * self._small for o in outs)
-            )
-        ):
+        widest = max((out.size for out in outs), default=0)
+        few = widest <= self._small and all(node.size <= 8 * self._small for node in data)
+        if not (constant or few or (widest <= 4 * self._small and all(map(_is_scalarised, data)))):
             return None
-        results = layout.origins(equation, args, [arg.data for arg in args])
+        results = layout.origins(equation, args)
         if any((result < 0).any() for result in results):
             return None
         if constant:
             values = np.concatenate([node.data.ravel() for node in data])
             return [self.graph.constant(values[r], outs[0].dtype) for r in results]
         pool = np.concatenate([self.graph.scalars(node).ravel() for node in data])
-        return [self.graph.pack(pool[r], outs[0].dtype) for r in results]
+        return [self.graph.pack(pool[r.ravel()], r.shape, outs[0].dtype) for r in results]
 
-    def _scatter_add(self, equation: Any, args: list[Node], outs: list[Any]) -> list[Node] | None:
+    def _scatter_add(self, equation: JaxprEqn, args: list[Node], outs: Avals) -> list[Node] | None:
         target, indices, updates = args
-        if not (
-            self._is_small(target.shape)
-            and indices.kind == "constant"
-            and equation.params["unique_indices"]
-        ):
+        is_fixed = indices.kind == "constant" and equation.params["unique_indices"]
+        if not (is_fixed and self._is_small(target.shape)):
             return None
         labels = np.arange(1, updates.size + 1, dtype=np.int32).reshape(updates.shape)
+        blank, numbers = np.zeros(target.shape, np.int32), equation.params["dimension_numbers"]
         with jax.core.eval_context():
-            landed = lax.scatter(
-                np.zeros(target.shape, np.int32),
-                indices.data,
-                labels,
-                equation.params["dimension_numbers"],
-                mode=equation.params["mode"],
-            )
+            landed = lax.scatter(blank, indices.data, labels, numbers, mode=equation.params["mode"])
         zero = self.graph.constant(0, target.dtype)
         pool = np.array([zero, *self.graph.scalars(updates).flat], object)
-        added = self.graph.pack(pool[np.asarray(landed)], target.dtype)
+        added = self.graph.pack(pool[np.asarray(landed).ravel()], target.shape, target.dtype)
         return [self._elementwise(_ADD, [target, added], outs[0])]
 
-    def _combine(self, equation: Any, terms: Any, dtype: Any) -> Node:
-        return functools.reduce(
-            lambda a, b: self.graph.elementwise(equation, (a, b), (), dtype), terms
-        )
+    def _combine(self, how: Operation, terms: Iterable[Node], dtype: DTypeLike) -> Node:
+        return functools.reduce(lambda a, b: self.graph.elementwise(how, (a, b), (), dtype), terms)
 
-    def _reduce(self, equation: Any, args: list[Node], outs: list[Any]) -> list[Node] | None:
+    def _reduce(self, equation: JaxprEqn, args: list[Node], outs: Avals) -> list[Node] | None:
         (arg,), (out,) = args, outs
-        if not (_is_loose(arg) and arg.size):
+        if not (_is_scalarised(arg) and arg.size):
             return None
         axes = equation.params["axes"]
         scalars = np.moveaxis(self.graph.scalars(arg), axes, range(len(axes)))
         columns = scalars.reshape(-1, math.prod(out.shape)).T
         parts = [self._combine(_REDUCTIONS[equation.primitive.name], c, out.dtype) for c in columns]
-        return [self.graph.pack(np.array(parts, object).reshape(out.shape), out.dtype)]
+        return [self.graph.pack(parts, out.shape, out.dtype)]
 
-    def _product(self, equation: Any, args: list[Node], outs: list[Any]) -> list[Node] | None:
+    def _product(self, equation: JaxprEqn, args: list[Node], outs: Avals) -> list[Node] | None:
         (out,), graph = outs, self.graph
         contracted, batch = equation.params["dimension_numbers"]
         top = max(arg.level for arg in args)
@@ -204,9 +197,9 @@ class Lowering:
         if sum(not term.equals(0) for terms in sums for term in terms) > _MOST_PRODUCTS:
             return None
         parts = [self._combine(_ADD, terms, out.dtype) for terms in sums]
-        return [graph.pack(np.array(parts, object).reshape(out.shape), out.dtype)]
+        return [graph.pack(parts, out.shape, out.dtype)]
 
-    def _loop(self, equation: Any, args: list[Node], outs: list[Any]) -> list[Node] | None:
+    def _loop(self, equation: JaxprEqn, args: list[Node], outs: Avals) -> list[Node] | None:
         """A scan that only carries values, as the substeps of an integrator do."""
         body, length = equation.params["jaxpr"], equation.params["length"]
         inner = [atom.aval.shape for atom in (*body.jaxpr.invars, *body.jaxpr.outvars)]
@@ -227,7 +220,7 @@ class Lowering:
             pairs = zip(nodes, carried, strict=True)
             return tuple(part for node, like in pairs for part in self.parts(node, like))
 
-        loop = Loop(cut(carried), cut(updated), length)
+        loop = CountedLoop(cut(carried), cut(updated), length)
         body_nodes = in_order(loop.updated, lambda node: node.level < inside)
         used = [*loop.updated, *(arg for node in body_nodes for arg in node.args)]
         captured = dict.fromkeys(node for node in used if node.level < inside)
@@ -237,7 +230,7 @@ class Lowering:
             for i, part in enumerate(loop.carried)
         )
         return [
-            self.graph.pack(np.array([next(results) for _ in c.args]).reshape(c.shape), c.dtype)
+            self.graph.pack([next(results) for _ in c.args], c.shape, c.dtype)
             if c.kind == "pack"
             else next(results)
             for c in carried
@@ -262,10 +255,10 @@ def product_labels(node: Node) -> tuple[list[str], list[str], list[str]]:
     return first, second, [first[axis] for axis in shared] + alone
 
 
-def reaches(closed: Any) -> np.ndarray:
+def reaches(closed: ClosedJaxpr) -> np.ndarray:
     """For a closed jaxpr, entry (i, j) tells whether argument j can affect result i."""
     lowering = Lowering()
-    args = [lowering.input(var.aval.shape, var.aval.dtype) for var in closed.jaxpr.invars]
+    args = [lowering.input(aval.shape, aval.dtype) for aval in avals(closed.jaxpr.invars)]
     needs = [set(in_order([result])) for result in lowering.call(closed, args)]
     table = [[not need.isdisjoint(lowering.parts(a, a)) for a in args] for need in needs]
     return np.array(table, bool).reshape(len(needs), len(args))

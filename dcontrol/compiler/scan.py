@@ -2,31 +2,42 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.extend.core import Jaxpr, Primitive, jaxprs_in_params
+from jax.extend.core import ClosedJaxpr, Jaxpr, Primitive, jaxprs_in_params
 from jax.tree_util import Partial
+from jaxtyping import PyTree
 
+from ..runtime.arrays import Array
+from ..runtime.trees import take
 from .graph import Node, in_order
 from .lower import SMALL, Lowering
 from .xla import Evaluator
+
+Fixed = TypeVar("Fixed")
+Carry = TypeVar("Carry")
+X = TypeVar("X")
+Y = TypeVar("Y")
+
+Parts = list[list[Array]]
+"""For each leaf of a tree, its scalars or the whole array, with the batch as the last axis."""
 
 _LONG = 4096
 _FEW = 5
 
 
 def batch_scan(
-    step: Callable[[Any, Any, Any], tuple[Any, Any]],
-    fixed: Any,
-    carry: Any,
-    xs: Any = None,
+    step: Callable[[Fixed, Carry, X], tuple[Carry, Y]],
+    fixed: Fixed,
+    carry: Carry,
+    xs: X = None,
     *,
     length: int,
     backward: Partial | None = None,
-) -> tuple[Any, Any]:
+) -> tuple[Carry, Y]:
     """`vmap(lambda fixed, carry, xs: lax.scan(partial(step, fixed), carry, xs))`, but faster.
 
     Every array is batch-first, and `xs` has time second. What `step` closes over is shared by the
@@ -38,7 +49,7 @@ def batch_scan(
     """
     batch = jax.tree.leaves(carry)[0].shape[0]
 
-    def sample(tree: Any, axes: int) -> Any:
+    def sample(tree: PyTree, axes: int) -> PyTree:
         return jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape[axes:], a.dtype), tree)
 
     examples = (sample(fixed, 1), sample(carry, 1), sample(xs, 2))
@@ -53,18 +64,17 @@ def batch_scan(
 
     inputs = _flat(parts(carry_in, carry_in) + parts(xs_in, xs_in))
     updated, recorded = parts(carry_out, carry_in), parts(ys_out, ys_out)
-    outer = Evaluator(batch).given(
-        _flat(parts(fixed_in, fixed_in)), _flat(_cut(fixed, fixed_in, 0))
-    )
+    fixed_parts = _flat(_cut(fixed, fixed_in, 0))
+    outer = Evaluator(batch).given(_flat(parts(fixed_in, fixed_in)), fixed_parts)
     outer.compute(_before_the_loop(_flat(updated + recorded), inputs))
 
-    def body(now: list[list[Any]], x: list[list[Any]]) -> tuple[Any, Any]:
+    def body(now: Parts, x: Parts) -> tuple[Parts, Parts]:
         if backward is not None:
             now = _on_cotangent(backward, now)
         inner = outer.given(inputs, _flat(now + x))
         return [inner.batched(p) for p in updated], [inner.batched(p) for p in recorded]
 
-    last, ys = _lean_scan(body, _cut(carry, carry_in, 0), _cut(xs, xs_in, 1), length)
+    last, ys = _checkpointed_scan(body, _cut(carry, carry_in, 0), _cut(xs, xs_in, 1), length)
     return _join(last, carry_in, carry, 0), _join(ys, ys_out, y_shapes, 1)
 
 
@@ -89,30 +99,32 @@ def _is_foreign(primitive: Primitive) -> bool:
 
 
 def _whole(
-    step: Callable[[Any, Any, Any], tuple[Any, Any]],
-    fixed: Any,
-    carry: Any,
-    xs: Any,
+    step: Callable[[Fixed, Carry, X], tuple[Carry, Y]],
+    fixed: Fixed,
+    carry: Carry,
+    xs: X,
     length: int,
     backward: Partial | None,
-) -> tuple[Any, Any]:
+) -> tuple[Carry, Y]:
     """`batch_scan` with the whole step under plain `vmap`."""
 
-    def body(carry: Any, x: Any) -> tuple[Any, Any]:
+    def body(carry: Carry, x: X) -> tuple[Carry, Y]:
         if backward is not None:
             leaves, structure = jax.tree.flatten(carry)
             last = _on_cotangent(backward, [[jnp.moveaxis(leaf, 0, -1)] for leaf in leaves])
             carry = structure.unflatten(jnp.moveaxis(leaf, -1, 0) for (leaf,) in last)
         return jax.vmap(step)(fixed, carry, x)
 
-    def swapped(tree: Any) -> Any:
+    def swapped(tree: PyTree) -> PyTree:
         return jax.tree.map(lambda a: jnp.swapaxes(a, 0, 1), tree)
 
-    last, ys = _lean_scan(body, carry, swapped(xs), length)
+    last, ys = _checkpointed_scan(body, carry, swapped(xs), length)
     return last, swapped(ys)
 
 
-def _lowered(closed: Any, examples: Any) -> tuple[Lowering, list[list[Node]], list[Node]]:
+def _lowered(
+    closed: ClosedJaxpr, examples: Sequence[PyTree]
+) -> tuple[Lowering, list[list[Node]], list[Node]]:
     """The step in scalars; or with more arrays kept whole, if that takes far fewer operations."""
     options = []
     for small, handicap in ((SMALL, 1), (_FEW, 4)):
@@ -129,27 +141,27 @@ def _lowered(closed: Any, examples: Any) -> tuple[Lowering, list[list[Node]], li
     return min(options, key=lambda option: option[0])[1]
 
 
-def _lean_scan(body: Callable[[Any, Any], Any], carry: Any, xs: Any, length: int) -> Any:
+def _checkpointed_scan(
+    body: Callable[[Carry, X], tuple[Carry, Y]], carry: Carry, xs: X, length: int
+) -> tuple[Carry, Y]:
     """`lax.scan`, keeping for reverse mode each step's carry; for a long one, only each block's."""
     step = jax.checkpoint(body, prevent_cse=False)
     if length <= _LONG:
         return lax.scan(step, carry, xs, length=length)
     size = math.isqrt(length)
-    blocks, rest = divmod(length, size)
+    blocks, remainder = divmod(length, size)
     block = jax.checkpoint(lambda c, xs: lax.scan(step, c, xs, length=size), prevent_cse=False)
     early = jax.tree.map(lambda a: a[: blocks * size].reshape(blocks, size, *a.shape[1:]), xs)
     carry, first = lax.scan(block, carry, early, length=blocks)
-    carry, second = lax.scan(
-        step, carry, jax.tree.map(lambda a: a[blocks * size :], xs), length=rest
-    )
+    carry, second = lax.scan(step, carry, take(xs, slice(blocks * size, None)), length=remainder)
 
-    def joined(a: Any, b: Any) -> Any:
+    def joined(a: Array, b: Array) -> Array:
         return jnp.concatenate([a.reshape(blocks * size, *b.shape[1:]), b])
 
     return carry, jax.tree.map(joined, first, second)
 
 
-def _flat(lists: Sequence[Sequence[Any]]) -> list[Any]:
+def _flat(lists: Sequence[Sequence[X]]) -> list[X]:
     return [item for items in lists for item in items]
 
 
@@ -162,7 +174,7 @@ def _before_the_loop(results: list[Node], changing: list[Node]) -> list[Node]:
     return [node for node in order if node not in late]
 
 
-def _cut(tree: Any, likes: Sequence[Node], leading: int) -> list[list[Any]]:
+def _cut(tree: PyTree, likes: Sequence[Node], leading: int) -> Parts:
     """Batch-first leaves as batch-last parts, which keep `leading` axes in front."""
     cut = []
     for leaf, like in zip(jax.tree.leaves(tree), likes, strict=True):
@@ -175,7 +187,7 @@ def _cut(tree: Any, likes: Sequence[Node], leading: int) -> list[list[Any]]:
     return cut
 
 
-def _join(cut: list[list[Any]], likes: Sequence[Node], tree: Any, leading: int) -> Any:
+def _join(cut: Parts, likes: Sequence[Node], tree: X, leading: int) -> X:
     """The inverse of `_cut`."""
     leaves = []
     for parts, like in zip(cut, likes, strict=True):
@@ -187,7 +199,7 @@ def _join(cut: list[list[Any]], likes: Sequence[Node], tree: Any, leading: int) 
 
 
 @jax.custom_vjp
-def _identity(rewrite: Any, floats: Any) -> Any:
+def _identity(rewrite: Partial, floats: Parts) -> Parts:
     return floats
 
 
@@ -197,7 +209,7 @@ _identity.defvjp(
 )
 
 
-def _on_cotangent(rewrite: Any, carry: list[list[Any]]) -> list[list[Any]]:
+def _on_cotangent(rewrite: Partial, carry: Parts) -> Parts:
     """The same carry, with `rewrite` applied to its floating-point cotangents."""
     real = [p if jnp.issubdtype(p[0].dtype, jnp.floating) else [] for p in carry]
     return [new or old for new, old in zip(_identity(rewrite, real), carry, strict=True)]

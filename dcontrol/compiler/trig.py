@@ -11,7 +11,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-# pi/2 in three parts. The first two have so few bits that their products with k are exact.
+from ..runtime.jit import jit
+
+# pi/2 in three parts (Cody and Waite, 1980).
+# The first two have so few bits that their products with k are exact.
 _HEAD = 201 / 2**7
 _MIDDLE = round((math.pi / 2 - _HEAD) * 2**22) / 2**22
 _TAIL = math.pi / 2 - _HEAD - _MIDDLE
@@ -26,7 +29,7 @@ def _series(square: Array, first: int) -> Array:
 
 
 @jax.custom_jvp
-@jax.jit
+@jit
 def sincos(x: Array) -> tuple[Array, Array]:
     """sin(x) and cos(x), from Taylor series about the nearest multiple of pi/2."""
     k = jnp.floor(x * (2 / math.pi) + 0.5)
@@ -43,8 +46,6 @@ def sincos(x: Array) -> tuple[Array, Array]:
 
 
 @sincos.defjvp
-def _sincos_jvp(
-    primals: tuple[Array], tangents: tuple[Array]
-) -> tuple[tuple[Array, Array], tuple[Array, Array]]:
+def _sincos_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple:
     sine, cosine = sincos(*primals)
     return (sine, cosine), (cosine * tangents[0], -sine * tangents[0])

@@ -4,7 +4,7 @@ A node of level 0 has its own shape. Any other has the batch appended, so a scal
 contiguous vector and every operation on it vectorises.
 """
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from ..runtime.arrays import Array
 from .graph import Node, in_order
 from .lower import ELEMENTWISE, product_labels
 from .trig import sincos
@@ -20,11 +21,11 @@ from .trig import sincos
 class Evaluator:
     """Computes nodes as JAX arrays and remembers them."""
 
-    def __init__(self, batch: int, values: dict[Any, Any] | None = None) -> None:
+    def __init__(self, batch: int, values: Mapping[Hashable, Array] | None = None) -> None:
         self._batch = batch
-        self._values = values or {}
+        self._values: dict[Hashable, Any] = dict(values or {})  # A list, for several results.
 
-    def given(self, inputs: Sequence[Node], values: Sequence[Any]) -> "Evaluator":
+    def given(self, inputs: Sequence[Node], values: Sequence[Array]) -> "Evaluator":
         """An evaluator for an inner scope, which also knows these inputs."""
         return Evaluator(self._batch, self._values | dict(zip(inputs, values, strict=True)))
 
@@ -37,19 +38,19 @@ class Evaluator:
         self.compute([node])
         return np.asarray(self._values[node], node.dtype)
 
-    def batched(self, nodes: Sequence[Node]) -> list[Any]:
+    def batched(self, nodes: Sequence[Node]) -> list[Array]:
         """The values of `nodes`, each with the batch axis."""
         self.compute(nodes)
         return [self._spread(node, node.shape) for node in nodes]
 
-    def _spread(self, node: Node, shape: tuple[int, ...]) -> Any:
+    def _spread(self, node: Node, shape: tuple[int, ...]) -> Array:
         value, wanted = self._values[node], (*shape, self._batch)
         if np.shape(value) == wanted and node.level:
             return value
         axes = range(len(shape) - len(node.shape), len(shape) + bool(node.level))
         return lax.broadcast_in_dim(value, wanted, tuple(axes))
 
-    def _node(self, node: Node) -> Any:
+    def _node(self, node: Node) -> Array | list[Array]:
         args = [self._values[arg] for arg in node.args]
         tail = (self._batch,) if node.level else ()
         match node.kind:
@@ -71,20 +72,20 @@ class Evaluator:
             case _:
                 return self._apply(node, args)
 
-    def _loop(self, node: Node) -> list[Any]:
+    def _loop(self, node: Node) -> list[Array]:
         loop = node.data
 
-        def body(carry: list[Any], _: None) -> tuple[list[Any], None]:
+        def body(carry: list[Array], _: None) -> tuple[list[Array], None]:
             return self.given(loop.carried, carry).batched(loop.updated), None
 
         start = self.batched(node.args[: len(loop.carried)])
         return lax.scan(jax.checkpoint(body, prevent_cse=False), start, length=loop.length)[0]
 
-    def _apply(self, node: Node, args: list[Any]) -> Any:
+    def _apply(self, node: Node, args: list[Array]) -> Array:
         primitive, params = node.data.primitive, node.data.params
         name = primitive.name
 
-        def bind(*operands: Any) -> Any:
+        def bind(*operands: Array) -> Array:
             return primitive.bind(*operands, **primitive.get_bind_params(params))
 
         if not node.level:
@@ -102,15 +103,14 @@ class Evaluator:
                     for arg, value in zip(node.args, args, strict=True)
                 )
             )
-        result = self._batch_last(node, name, params, args)
-        if result is not None:
+        if (result := self._batch_last(node, args)) is not None:
             return result
         axes = [-1 if arg.level else None for arg in node.args]
         return jax.vmap(bind, in_axes=axes, out_axes=-1)(*args)
 
-    def _batch_last(self, node: Node, name: str, params: Any, args: list[Any]) -> Any:
+    def _batch_last(self, node: Node, args: list[Array]) -> Array | None:
         """The operations for which `vmap` would move the batch to the front."""
-        shape = (*node.shape, self._batch)
+        name, params, shape = node.operation, node.data.params, (*node.shape, self._batch)
         if name == "broadcast_in_dim":
             axes = (*params["broadcast_dimensions"], len(node.shape))
             return lax.broadcast_in_dim(args[0], shape, axes)
@@ -123,11 +123,9 @@ class Evaluator:
             if name == "stack":
                 return jnp.stack(parts, params["axis"])
             return lax.concatenate(parts, params["dimension"])
-        if name == "dot_general":
-            return self._product(node, params, args)
-        return None
+        return self._product(node, args) if name == "dot_general" else None
 
-    def _product(self, node: Node, params: Any, args: list[Any]) -> Any:
+    def _product(self, node: Node, args: list[Array]) -> Array | None:
         left, right = node.args
         if not left.dtype == right.dtype == node.dtype:
             return None
@@ -148,4 +146,4 @@ class Evaluator:
             for own, arg in zip((first, second), node.args, strict=True)
         ]
         formula = f"{subscripts[0]},{subscripts[1]}->{''.join(kept)}z"
-        return jnp.einsum(formula, *args, precision=params["precision"])
+        return jnp.einsum(formula, *args, precision=node.data.params["precision"])

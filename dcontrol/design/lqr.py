@@ -1,6 +1,7 @@
 """The linear-quadratic regulator, with optional integral action."""
 
-from typing import TYPE_CHECKING, Any
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 import equinox as eqx
 import numpy as np
@@ -8,15 +9,19 @@ from jaxtyping import Bool, Float
 
 from ..errors import InputError
 from ..linear import matrices
-from ..linear.dense import module, product
+from ..linear.dense import blocks, module, product
 from ..linear.riccati import riccati
-from ..linear.statespace import StateSpace, as_statespace
+from ..linear.statespace import StateSpace, SystemLike, as_statespace
+from ..model.trim import Equilibrium
 from ..runtime import checks
-from ..runtime.arrays import Array, is_concrete
+from ..runtime.arrays import Array, ArrayLike, is_concrete
 from ..runtime.precision import precise
 
 if TYPE_CHECKING:
     from ..policies.linear import LinearPolicy
+
+
+OutputChoice = int | str | Sequence[int | str] | None
 
 
 class Regulator(eqx.Module):
@@ -33,7 +38,7 @@ class Regulator(eqx.Module):
     integrated: tuple[int, ...] = eqx.field(static=True)
 
     @precise
-    def policy(self, trim: Any, *, dt: float | None = None) -> "LinearPolicy":
+    def policy(self, trim: Equilibrium, *, dt: float | None = None) -> "LinearPolicy":
         """The regulator at an equilibrium from `dc.trim`, for a plant whose output gives its state.
 
         A design in continuous time is sampled at `dt`, by default the plant's.
@@ -46,7 +51,7 @@ class Regulator(eqx.Module):
         remembered = size - n
         if remembered < 0 or remembered % m:
             raise InputError(f"The design has {size} states, but the plant of `trim` has {n}.")
-        measured = xp.hstack([system.C, system.D])
+        measured = outputs = blocks([system.C, system.D])
         if len(measured) != p and np.array_equal(trim.x, trim.y):
             measured = np.eye(n, size + m)  # The design's outputs only say what to integrate.
         of_state = measured[:, :n]
@@ -58,14 +63,14 @@ class Regulator(eqx.Module):
             raise InputError(f"The design has {len(measured)} outputs, but the plant has {p}.")
         # x as a map of v = (the remembered inputs, the integrals, y, the applied input).
         order = remembered + count
-        memory, integrals, y, applied = np.split(
-            np.eye(order + p + m), np.cumsum([remembered, count, p])
-        )
+        memory, integrals, y, applied = np.split(np.eye(order + p + m), [remembered, order, -m])
         x = xp.vstack([xp.linalg.pinv(of_state) @ (y - measured[:, n:size] @ memory), memory])
         u = -self.K @ xp.vstack([x, integrals])
-        held = xp.hstack([system.C, system.D])[np.array(self.integrated, int)]
-        step = system.dt or dt or trim.signals.dt
-        # Against windup, the integrals also take up half of what the limits cut off.
+        held = outputs[np.array(self.integrated, int)]
+        step = (
+            system.dt or dt or (trim.signals.dt if trim.signals else 1.0)
+        )  # `placed` refuses None.
+        # Against windup (back-calculation), the integrals take up half of what the limits cut off.
         unwinding = -xp.linalg.pinv(self.K[:, size:]) @ (applied - u) / 2 if count else 0
         sums = integrals + step * held @ xp.vstack([x, applied]) + unwinding
         rows = xp.vstack([np.vstack([applied, memory])[:remembered], sums])
@@ -76,25 +81,25 @@ class Regulator(eqx.Module):
         return f"Regulator(ok={self.ok}, K=\n{self.K})"
 
 
-def stage_weights(system: StateSpace, Q: Any, R: Any, S: Any, on_outputs: bool | None) -> Any:
+def stage_weights(
+    system: StateSpace, Q: ArrayLike, R: ArrayLike, S: ArrayLike | None, on_outputs: bool | None
+) -> Float[Array, "k k"]:
     """The stage cost as one symmetric matrix over (x, u)."""
     (n, m), p = system.B.shape, len(system.C)
-    Q = checks.real(Q, "Q")
     if on_outputs is None:
-        on_outputs = p != n and Q.shape in ((p, p), () if p == 1 else None)
+        on_outputs = p != n and checks.real(Q, "Q").shape in ((p, p), () if p == 1 else None)
     size = p if on_outputs else n
     Q, R = matrices.weight(Q, "Q", size), matrices.weight(R, "R", m)
     S = np.zeros((size, m)) if S is None else matrices.matrix(S, "S", size, m)
     Q, R, S, C, D = matrices.common_precision(Q, R, S, system.C, system.D)
-    xp = module(Q)
-    H = xp.vstack([xp.hstack([Q, S]), xp.hstack([S.T, R])])
+    H = blocks([Q, S], [S.T, R])
     if not on_outputs:
         return H
-    signals = xp.vstack([xp.hstack([C, D]), xp.eye(m, n + m, n, dtype=H.dtype)])
+    signals = blocks([C, D], [np.eye(m, n + m, n, dtype=H.dtype)])
     return product(signals.T, H, signals)
 
 
-def with_delay_states(system: StateSpace, H: Any) -> tuple[StateSpace, Any]:
+def with_delay_states(system: StateSpace, H: Array) -> tuple[StateSpace, Array]:
     """The system with its delay as states, and the weights with none on those."""
     whole, n = system.absorb_delay(), len(system.A)
     keep = np.delete(np.eye(sum(whole.B.shape), dtype=H.dtype), np.s_[n : len(whole.A)], axis=0)
@@ -103,13 +108,13 @@ def with_delay_states(system: StateSpace, H: Any) -> tuple[StateSpace, Any]:
 
 @precise
 def lqr(
-    system: Any,
-    Q: Any,
-    R: Any,
-    S: Any = None,
+    system: SystemLike,
+    Q: ArrayLike,
+    R: ArrayLike,
+    S: ArrayLike | None = None,
     *,
-    integral: Any = None,
-    integrate: Any = None,
+    integral: ArrayLike | None = None,
+    integrate: OutputChoice = None,
     on_outputs: bool | None = None,
 ) -> Regulator:
     """The state feedback that minimises the sum, or the integral, of `x'Qx + u'Ru + 2x'Su`.
@@ -126,23 +131,20 @@ def lqr(
     if integrate is not None and not rows:
         raise InputError("`integrate` needs a weight in `integral`.")
     A, B, Q, S, count = system.A, system.B, H[:n, :n], H[:n, n:], len(rows)
-    if count:
+    if count and integral is not None:
         weight = checks.real(integral, "integral")
-        weight = matrices.weight(
-            weight * np.eye(count) if weight.ndim == 0 else weight, "integral", count
-        )
+        weight = weight if weight.ndim else weight * np.eye(count)
+        weight = matrices.weight(weight, "integral", count)
         step, chosen = system.dt or 1.0, np.array(rows)
         keeps = np.eye(count, dtype=A.dtype) * (system.dt is not None)
-        A = xp.vstack(
-            [xp.pad(A, ((0, 0), (0, count))), xp.hstack([step * system.C[chosen], keeps])]
-        )
+        A = blocks([xp.pad(A, ((0, 0), (0, count)))], [step * system.C[chosen], keeps])
         B, S = xp.vstack([B, step * system.D[chosen]]), xp.pad(S, ((0, count), (0, 0)))
         Q = xp.pad(Q, (0, count)) + module(weight).pad(weight, (n, 0))
     solution = riccati(A, B, Q, H[n:, n:], S, system.dt is not None)
     return Regulator(solution.K, solution.P, solution.ok, system, rows)
 
 
-def _integrated(system: StateSpace, integrate: Any) -> tuple[int, ...]:
+def _integrated(system: StateSpace, integrate: OutputChoice) -> tuple[int, ...]:
     p, m = system.D.shape
     chosen = range(p) if integrate is None else np.atleast_1d(np.asarray(integrate, object))
     names = system.outputs or ()

@@ -1,4 +1,4 @@
-"""The poles of a system with long delay lines, by the Ehrlich-Aberth iteration.
+"""The poles of a system with long delay lines, by the iteration of Ehrlich and Aberth (1973).
 
 All roots of the characteristic polynomial are improved at once, each by a Newton step that the
 others repel. The polynomial is a small determinant and is never expanded, so a step costs n^2

@@ -36,11 +36,11 @@ def companion(num: Array, den: Array, sampled: bool) -> Realization:
     return Realization(A.astype(C.dtype), np.eye(n, 1), C, num[:1, None], tuple(rising))
 
 
-def _vanishes_at_one(coefficients: np.ndarray) -> bool:
+def _vanishes_at_one(coefficients: Array) -> bool:
     return abs(math.fsum(coefficients)) <= 2 * EPS * np.abs(coefficients).sum()
 
 
-def _about_one(coefficients: np.ndarray) -> np.ndarray:
+def _about_one(coefficients: Array) -> np.ndarray:
     """The same polynomial in powers of z - 1, computed exactly."""
     exact, n = [Fraction(float(c)) for c in coefficients], len(coefficients) - 1
     shifted = [sum(c * math.comb(n - i, k) for i, c in enumerate(exact)) for k in range(n, -1, -1)]

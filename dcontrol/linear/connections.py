@@ -1,21 +1,23 @@
 """Series and parallel connections of realisations, proper or not. No state is ever cancelled."""
 
-from typing import NamedTuple
+import itertools
+from typing import NamedTuple, cast
 
 import numpy as np
+from jaxtyping import Float
 
 from ..runtime.arrays import Array
 from . import matrices
-from .dense import module
+from .dense import blocks, module
 
 
 class Realization(NamedTuple):
-    """`C (sI - A)^-1 B + D + rising[0] s + rising[1] s^2 + ...`, with z for s if it is sampled."""
+    """`C (sI - A)^-1 B + D + rising[0] s + rising[1] s^2 + ...`, with z for s if sampled."""
 
-    A: Array
-    B: Array
-    C: Array
-    D: Array
+    A: Float[Array, "n n"]
+    B: Float[Array, "n m"]
+    C: Float[Array, "p n"]
+    D: Float[Array, "p m"]
     rising: tuple[Array, ...] = ()
 
 
@@ -26,7 +28,7 @@ def series(last: Realization, first: Realization) -> Realization:
     """
     last, first = _in_one_precision(last, first)
     (A, B, C, _, _), (a, b, c, _, _), xp = last, first, module(last.A)
-    whole = xp.vstack([xp.hstack([A, B @ c]), xp.pad(a, ((0, 0), (len(A), 0)))])
+    whole = blocks([A, B @ c], [xp.pad(a, ((0, 0), (len(A), 0)))])
     into = sum(M @ Q for M, Q in zip(_krylov(A, B, first), _powers(first), strict=True))
     out = sum(P @ M.T for M, P in zip(_krylov(a.T, c.T, last), _powers(last), strict=True))
     D, *rising = _polynomial_part(last, first)
@@ -40,8 +42,8 @@ def parallel(one: Realization, other: Realization) -> Realization:
     one, other = _in_one_precision(one, other)
     (A, B, C, D, P), (a, b, c, d, Q), xp = one, other, module(one.A)
     whole = xp.vstack([xp.pad(A, ((0, 0), (0, len(a)))), xp.pad(a, ((0, 0), (len(A), 0)))])
-    terms = [(*P[k : k + 1], *Q[k : k + 1]) for k in range(max(len(P), len(Q)))]
-    rising = _above_rounding([sum(t) for t in terms], [sum(map(abs, t)) for t in terms])
+    pairs = list(itertools.zip_longest(P, Q, fillvalue=xp.zeros_like(D)))
+    rising = _above_rounding([p + q for p, q in pairs], [abs(p) + abs(q) for p, q in pairs])
     return Realization(whole, xp.vstack([B, b]), xp.hstack([C, c]), D + d, tuple(rising))
 
 
@@ -74,7 +76,7 @@ def _polynomial_part(last: Realization, first: Realization) -> list[Array]:
 
     left, right = expansion(last, first), expansion(first, last)
     return [
-        sum(M @ right[power - k] for k, M in left.items() if power - k in right)
+        cast(Array, sum(M @ right[power - k] for k, M in left.items() if power - k in right))
         for power in range(len(last.rising) + len(first.rising) + 1)
     ]
 

@@ -3,6 +3,9 @@
 import numpy as np
 import scipy.linalg
 
+from ..runtime.arrays import Array
+from .balancing import equilibration
+
 _NEAR = 1e-5
 """How near the boundary a computed pole counts as on it: a triple pole is only this accurate."""
 
@@ -12,16 +15,12 @@ def _growth(poles: np.ndarray, discrete: bool) -> np.ndarray:
     return np.abs(poles) - 1 if discrete else np.real(poles) / (np.abs(poles).max() + 1)
 
 
-def _hidden(A: np.ndarray, B: np.ndarray, poles: np.ndarray) -> complex | None:
-    """One of `poles` that B cannot move, by the rank of [A - pole, B], whatever the units."""
+def _uncontrollable(A: Array, B: Array, poles: np.ndarray) -> complex | None:
+    """One of `poles` that B cannot move, by the rank of [A - pole, B] (Hautus, 1969)."""
     for pole in poles:
-        shifted = A - pole * np.eye(len(A))
-        test, size = np.hstack([shifted, B]), np.hstack([np.abs(A) + np.abs(A - shifted), abs(B)])
-        for axis in (0, 1) * 6:
-            scale = np.sqrt(size.max(axis, keepdims=True))
-            scale[scale == 0] = 1
-            test, size = test / scale, size / scale
-        if scipy.linalg.svdvals(test)[-1] < 1e-7:
+        shift = pole * np.eye(len(A))
+        rows, columns = equilibration(np.hstack([np.abs(A) + np.abs(shift), np.abs(B)]))
+        if scipy.linalg.svdvals(np.hstack([A - shift, B]) / rows / columns)[-1] < 1e-7:
             return pole
     return None
 
@@ -30,16 +29,14 @@ def _name(pole: complex) -> str:
     return f"{pole.real:.4g}" if abs(pole.imag) <= _NEAR * abs(pole) else f"{pole:.4g}"
 
 
-def unreachable_mode(A: np.ndarray, B: np.ndarray, discrete: bool) -> str | None:
+def unreachable_mode(A: Array, B: Array, discrete: bool) -> str | None:
     """The eigenvalue, as text, of a mode that is not stable and that B cannot move."""
     poles = np.linalg.eigvals(A)
-    pole = _hidden(A, B, poles[_growth(poles, discrete) > -_NEAR])
+    pole = _uncontrollable(A, B, poles[_growth(poles, discrete) > -_NEAR])
     return None if pole is None else _name(pole)
 
 
-def why_no_solution(
-    A: np.ndarray, B: np.ndarray, Q: np.ndarray, R: np.ndarray, S: np.ndarray, discrete: bool
-) -> str:
+def why_no_solution(A: Array, B: Array, Q: Array, R: Array, S: Array, discrete: bool) -> str:
     """The cause and the next step, for an equation that the solver has refused."""
     start = "The Riccati equation has no stabilising solution: "
     if not discrete and np.linalg.matrix_rank(R) < len(R):
@@ -52,7 +49,7 @@ def why_no_solution(
     free = np.linalg.pinv(R) @ S.T
     A, Q = A - B @ free, Q - S @ free
     poles = np.linalg.eigvals(A)
-    pole = _hidden(A.T, Q, poles[np.abs(_growth(poles, discrete)) < _NEAR])
+    pole = _uncontrollable(A.T, Q, poles[np.abs(_growth(poles, discrete)) < _NEAR])
     if pole is not None:
         return start + (
             f"the mode at {_name(pole)} is on the stability boundary and Q does not weight it "

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ..runtime.arrays import Array
-from .dense import identity, iterate, module, norm, product, solve, symmetric
+from .dense import blocks, identity, iterate, module, norm, product, solve, symmetric
 
 
 class Doubled(NamedTuple):
@@ -19,29 +19,23 @@ class Doubled(NamedTuple):
     steps: Array
 
 
-def _most_steps(like: Array) -> int:
-    """Past this many, a pole is too near the boundary for rounding to tell which side it is on."""
-    return int(np.finfo(like.dtype).nmant) - 2
-
-
 def _run(update: Callable[..., tuple[Array, ...]], state: tuple[Array, ...]) -> Doubled:
     """Repeat `update` on (A, ..., X) until A is too small to change X."""
-    A = state[0]
-    small, most = np.finfo(A.dtype).eps ** 0.5 / 4, _most_steps(A)
+    xp, precision = module(state[0]), np.finfo(state[0].dtype)
+    # Past `most` steps, a pole is too near the boundary for rounding to tell which side it is on.
+    small, most = precision.eps**0.5 / 4, precision.nmant - 2
 
     def step(carry: tuple) -> tuple:
         new = update(*carry[2:])
         return (carry[0] + 1, norm(new[0]), *new)
 
-    start = (module(A).zeros((), np.int32), module(A).ones((), A.dtype), *state)
-    steps, size, *_, X = iterate(
-        lambda c: (c[0] < most) & (c[1] > small) & module(A).isfinite(c[1]), step, start
-    )
-    return Doubled(X, size <= small, steps)
+    start = (xp.zeros((), np.int32), xp.ones((), precision.dtype), *state)
+    end = iterate(lambda c: (c[0] < most) & (c[1] > small) & xp.isfinite(c[1]), step, start)
+    return Doubled(X=end[-1], converged=end[1] <= small, steps=end[0])
 
 
 def riccati_doubling(A: Array, G: Array, H: Array) -> Doubled:
-    """X = A' X (I + G X)^-1 A + H, for symmetric G and H."""
+    """Structure-preserving doubling (Chu and others, 2004) for X = A'X (I + G X)^-1 A + H."""
     size, eye = len(A), identity(A)
 
     def update(A: Array, G: Array, H: Array) -> tuple[Array, Array, Array]:
@@ -57,18 +51,17 @@ def riccati_doubling(A: Array, G: Array, H: Array) -> Doubled:
 
 
 def stable_lyapunov(A: Array, H: Array, discrete: bool) -> Doubled:
-    """X = A'XA + H, or A'X + XA + H = 0, for a stable A and any H."""
+    """Smith's (1968) iteration for X = A'XA + H, or A'X + XA + H = 0, with a stable A."""
     if not discrete:
-        eye = identity(A)
-        shift = cayley_shift(A)
+        eye, shift = identity(A), cayley_shift(A)
         inverse = solve(A - shift * eye, eye)
         A, H = eye + 2 * shift * inverse, 2 * shift * product(inverse.T, H, inverse)
     return _run(lambda A, X: (product(A, A), X + product(A.T, X, A)), (A, H))
 
 
-def cayley_riccati(A: Array, G: Array, H: Array, shift: Array) -> tuple[Array, Array, Array]:
+def cayley_riccati(A: Array, G: Array, H: Array) -> tuple[Array, Array, Array]:
     """The discrete equation with the same stabilising solution as A'X + XA - XGX + H = 0."""
-    eye = identity(A)
+    eye, shift = identity(A), cayley_shift(blocks([A, -G], [-H, -A.T]))
     inverse = solve(A - shift * eye, eye)
     weighted = product(inverse.T, H)
     coupled = solve(A - shift * eye + product(G, weighted), eye)
@@ -79,13 +72,9 @@ def cayley_riccati(A: Array, G: Array, H: Array, shift: Array) -> tuple[Array, A
     )
 
 
-def cayley_shift(A: Array, G: Array | None = None, H: Array | None = None) -> Array:
+def cayley_shift(A: Array) -> Array:
     """The geometric mean of bounds on the fastest and slowest poles, which converges fastest."""
-    if G is not None and H is not None:
-        join = module(A).concatenate
-        A = join([join([A, -G], 1), join([-H, -A.T], 1)])
-    fastest = norm(A)
-    slowest = 1 / norm(solve(A, identity(A)))
+    fastest, slowest = norm(A), 1 / norm(solve(A, identity(A)))
     floor = fastest * np.finfo(A.dtype).eps ** 0.5
     # The odd factor keeps the shift off the eigenvalues of matrices made of round numbers.
     return 1.0627 * module(A).sqrt(fastest * module(A).where(slowest > floor, slowest, floor))

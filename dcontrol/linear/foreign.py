@@ -1,6 +1,6 @@
 """Read python-control's systems by their attributes, without importing it."""
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from ..errors import InputError
 from ..runtime import checks
@@ -14,6 +14,12 @@ class Description(NamedTuple):
     form: Realization
     dt: float | None
     names: dict[str, Names]
+
+
+class ForeignSystem(Protocol):
+    """python-control's systems, whose other attributes depend on their kind."""
+
+    def isctime(self) -> bool: ...
 
 
 def is_system(value: object) -> bool:

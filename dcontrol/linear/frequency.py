@@ -1,4 +1,4 @@
-"""Frequency responses in float64 on the host: values, zeros, level crossings and peaks.
+"""Frequency responses: values and, in float64 on the host, zeros, level crossings and peaks.
 
 Frequencies that matter are found as eigenvalues, so no resonance can fall between two points of a
 grid. An eigenvalue only proposes a frequency: evaluating the response decides.
@@ -6,13 +6,15 @@ grid. An eigenvalue only proposes a frequency: evaluating the response decides.
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 import scipy.linalg
+from jaxtyping import Float
 
 from ..runtime.arrays import Array
-from .dense import lapack, module
+from ..runtime.precision import full_precision
+from .dense import M, lapack, module
 
 EPS = float(np.finfo(float).eps)
 _LARGE = 24
@@ -20,13 +22,13 @@ _PANEL = 48
 
 
 class Matrices(NamedTuple):
-    A: np.ndarray
-    B: np.ndarray
-    C: np.ndarray
-    D: np.ndarray
+    A: Float[np.ndarray, "n n"]
+    B: Float[np.ndarray, "n m"]
+    C: Float[np.ndarray, "p n"]
+    D: Float[np.ndarray, "p m"]
 
 
-def eigenvalues(A: np.ndarray) -> np.ndarray:
+def eigenvalues(A: Array) -> np.ndarray:
     if not A.size:
         return np.zeros(0, complex)
     if not np.isfinite(A).all():
@@ -35,16 +37,16 @@ def eigenvalues(A: np.ndarray) -> np.ndarray:
     return real + 1j * imaginary
 
 
-def balanced(system: Matrices) -> Matrices:
-    """The same system with its states scaled to even out the rows and columns of (A, B; C, 0)."""
+def balanced(system: Matrices, pattern: np.ndarray | None = None) -> Matrices:
+    """The same system with its states scaled to even out `pattern`, by default (A, B; C, 0)."""
     A, B, C, D = system
-    n = len(A)
-    if not n:
+    if not (n := len(A)):
         return system
-    whole = np.zeros((n + 1, n + 1))
-    whole[:n, :n], whole[:n, n], whole[n, :n] = A, np.abs(B).sum(1), np.abs(C).sum(0)
-    scale = lapack.dgebal(whole, scale=1)[3]
-    scale = scale[:n] / scale[n]
+    if pattern is None:
+        pattern = np.zeros((n + 1, n + 1))
+        pattern[:n, :n], pattern[:n, n], pattern[n, :n] = A, np.abs(B).sum(1), np.abs(C).sum(0)
+    scale = lapack.dgebal(pattern, scale=1)[3]
+    scale = scale[:n] / scale[n:].prod()
     return Matrices(A * (scale / scale[:, None]), B / scale[:, None], C * scale, D)
 
 
@@ -73,23 +75,43 @@ def bilinear(system: Matrices) -> Matrices:
 
 def less_identity(A: Array, B: Array, C: Array, D: Array, dt: float | None) -> Matrices:
     """The matrices as `Response` takes them."""
-    A, B, C, D = (np.array(M, float) for M in (A, B, C, D))
-    A[np.diag_indices(len(A))] -= dt is not None
-    return Matrices(A, B, C, D)
+    A, B, C, D = (np.array(part, float) for part in (A, B, C, D))
+    return Matrices(A - np.eye(len(A)) * (dt is not None), B, C, D)
 
 
-def solve_shifted(shifted: np.ndarray, right: np.ndarray) -> np.ndarray:
-    """A batch of solutions, stepping off any pole that a matrix is exactly on."""
+def resolvent(A: M, B: M, points: M, *, off_poles: bool = False) -> M:
+    """`(point I - A)^-1 B` for each point. A and B may have a matrix for each point too.
+
+    Exactly on a pole, NumPy raises `LinAlgError`, unless it is to step `off_poles`.
+    """
+    xp, eye = module(A, B, points), np.eye(A.shape[-1], dtype=bool)
+    batch = (*points.shape, *eye.shape)
+    shifted = xp.where(xp.broadcast_to(eye, batch), points[..., None, None], 0)
+    shifted = shifted - xp.broadcast_to(A, batch)
+    right = xp.broadcast_to(B.astype(shifted.dtype), (*batch[:-1], B.shape[-1]))
     try:
-        return np.linalg.solve(shifted, right)
+        return xp.linalg.solve(shifted, right)
     except np.linalg.LinAlgError:
-        eye, on_pole = np.eye(shifted.shape[1]), np.linalg.slogdet(shifted)[0] == 0
-        shifted[on_pole] += eye * 1e-14j * (np.abs(shifted[on_pole]).max() + 1e-6)
-        shifted[np.linalg.slogdet(shifted)[0] == 0] += eye * 1e-7j
-        return np.linalg.solve(shifted, right)
+        if not off_poles:
+            raise
+    on_pole = np.linalg.slogdet(shifted)[0] == 0
+    shifted[on_pole] += eye * 1e-14j * (np.abs(shifted[on_pole]).max() + 1e-6)
+    shifted[np.linalg.slogdet(shifted)[0] == 0] += eye * 1e-7j
+    return xp.linalg.solve(shifted, right)
 
 
-def substitute(T: np.ndarray, B: np.ndarray, points: np.ndarray) -> np.ndarray:
+def transfer(A: M, B: M, C: M, w: M, dt: float | None) -> M:
+    """`C (sI - A)^-1 B` at `s = jw`, or `z = exp(jw dt)`, for each frequency. Differentiable."""
+    xp = module(A, B, C, w)
+    if dt is None:
+        X = resolvent(A, B, 1j * w)
+    else:  # In z - 1, which keeps the digits of poles near 1.
+        X = resolvent(A - np.eye(len(A), dtype=A.dtype), B, xp.expm1(1j * w * dt))
+    with full_precision():
+        return xp.matmul(C[(None,) * w.ndim], X)
+
+
+def back_substitute(T: np.ndarray, B: np.ndarray, points: np.ndarray) -> np.ndarray:
     """`(point I - T)^-1 B` for an upper triangular T, of shape (states, points, inputs)."""
     X = np.tile(B.astype(complex), (1, len(points)))
     for end in range(len(T), 0, -_PANEL):
@@ -106,7 +128,7 @@ def in_batches(
     points: np.ndarray,
     width: int,
     numbers: int = 2**16,
-) -> Any:
+) -> tuple[np.ndarray, ...]:
     """`function(points)` in batches of about so many `numbers`, where a point takes `width`."""
     step = max(numbers // width, 1)
     parts = [function(points[i : i + step]) for i in range(0, max(len(points), 1), step)]
@@ -121,34 +143,30 @@ class Response:
     """
 
     def __init__(self, system: Matrices, dt: float | None) -> None:
-        self._given, self.dt = system, dt
+        self.given, self.dt = system, dt
 
     @functools.cached_property
     def system(self) -> Matrices:
-        return balanced(self._given)
+        return balanced(self.given)
 
     def plus(self, amount: float) -> "Response":
         """G, with this much of the identity added."""
         A, B, C, D = self.system
         other = Response(Matrices(A, B, C, D + amount * np.eye(len(D))), self.dt)
-        other.system = other._given  # It is balanced already.
+        other.system = other.given  # It is balanced already.
         return other
-
-    @staticmethod
-    def of(A: Any, B: Any, C: Any, D: Any, dt: float | None) -> "Response":
-        return Response(less_identity(A, B, C, D, dt), dt)
 
     def points(self, v: np.ndarray) -> np.ndarray:
         """s, or z - 1. An infinite s is given as 1."""
-        endless = np.isinf(v)
-        finite = np.where(endless, 0, v)
+        infinite = np.isinf(v)
+        finite = np.where(infinite, 0, v)
         if self.dt is None:
-            return 1j * finite + endless
-        return np.where(endless, -2, 2j * finite / (1 - 1j * finite))
+            return 1j * finite + infinite
+        return np.where(infinite, -2, 2j * finite / (1 - 1j * finite))
 
-    def frequency(self, v: Any) -> Any:
+    def frequency(self, v: np.ndarray | float) -> np.ndarray:
         """In rad/s."""
-        return v if self.dt is None else 2 * np.arctan(v) / self.dt
+        return np.asarray(v) if self.dt is None else 2 * np.arctan(v) / self.dt
 
     @functools.cached_property
     def on_axis(self) -> Matrices:
@@ -165,46 +183,38 @@ class Response:
         return is_stable(self.system.A, self.poles, self.dt is not None)
 
     @functools.cached_property
-    def landmarks(self) -> np.ndarray:
+    def corner_frequencies(self) -> np.ndarray:
         """Values of v at, and to each side of, each pole."""
         poles = self.poles if self.dt is None else self.poles / (self.poles + 2 + 1e-300)
         poles = poles[np.imag(poles) >= 0]
-        near = np.imag(poles)[:, None] + np.abs(np.real(poles))[:, None] * np.array(
-            [[-1, 0, 0.4, 1, 3]]
-        )
+        near = np.imag(poles)[:, None] + np.outer(np.abs(np.real(poles)), [-1, 0, 0.4, 1, 3])
         return near[near > 0]
 
     @functools.cached_property
-    def triangular(self) -> tuple[np.ndarray, ...]:
-        """T, Z'B, Z and C, for the Schur form A = Z T Z'."""
-        A, B, C, _ = self.system
-        real_form: Any = scipy.linalg.schur(A)
-        T, Z = scipy.linalg.rsf2csf(*real_form)
-        return T, Z.conj().T @ B, Z, C
+    def schur(self) -> tuple[np.ndarray, np.ndarray]:
+        """T and Z of the complex Schur form A = Z T Z'."""
+        return scipy.linalg.rsf2csf(*cast(tuple, scipy.linalg.schur(self.system.A)))
 
-    def states(self, points: np.ndarray) -> np.ndarray:
-        """`(point I - A)^-1 B` for each point."""
-        A, B, *_ = self.system
-        if len(A) <= _LARGE or len(points) < 8:
-            shifted = np.empty((len(points), *A.shape), complex)
-            shifted[:] = -A
-            shifted.reshape(len(points), -1)[:, :: len(A) + 1] += points[:, None]
-            return solve_shifted(shifted, B[None].astype(complex))
-        T, B, Z, _ = self.triangular
-        X = substitute(T, B, points)
-        return (Z @ X.reshape(len(T), -1)).reshape(X.shape).transpose(1, 0, 2)
-
-    def with_noise(self, v: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def with_term_sizes(self, v: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The values, and the size of the terms that each is the sum of."""
-        *_, C, D = self.system
-        X = self.states(self.points(v))
-        if self.dt is None:
-            X[np.isinf(v)] = 0
+        (A, B, C, D), points = self.system, self.points(v)
+        if len(A) <= _LARGE or len(v) < 8:
+            X = resolvent(A, B, points, off_poles=True)
+        else:
+            T, Z = self.schur
+            X = back_substitute(T, Z.conj().T @ B, points)
+            X = (Z @ X.reshape(len(T), -1)).reshape(X.shape).transpose(1, 0, 2)
+        return self._outputs(X, C, D, v)
+
+    def _outputs(
+        self, X: np.ndarray, C: np.ndarray, D: np.ndarray, v: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        X[np.isinf(v) & (self.dt is None)] = 0
         return C @ X + D, np.abs(C) @ np.abs(X) + np.abs(D)
 
     def __call__(self, v: np.ndarray) -> np.ndarray:
         """The values, of shape (len(v), outputs, inputs)."""
-        return self.with_noise(v)[0]
+        return self.with_term_sizes(v)[0]
 
     @functools.cached_property
     def _mirrored(self) -> tuple[np.ndarray, np.ndarray]:
@@ -248,7 +258,7 @@ def near_axis(roots: np.ndarray) -> np.ndarray:
     return np.imag(roots)[np.imag(roots) > 20 * np.abs(np.real(roots))]
 
 
-def between(points: np.ndarray) -> np.ndarray:
+def with_midpoints(points: np.ndarray) -> np.ndarray:
     """The sorted points, with one more in each gap and beyond each end."""
     if not len(points):
         return np.ones(1)
@@ -259,11 +269,16 @@ def between(points: np.ndarray) -> np.ndarray:
     return grid
 
 
+def whole_axis(points: np.ndarray) -> np.ndarray:
+    """`with_midpoints`, from 0 to infinity."""
+    return np.concatenate([[0], with_midpoints(points), [np.inf]])
+
+
 _SECTIONS = np.linspace(0, 1, 17)
 
 
-def climb(
-    size: Callable[[np.ndarray], np.ndarray], v: np.ndarray, sizes: Any
+def local_peak(
+    size: Callable[[np.ndarray], np.ndarray], v: np.ndarray, sizes: np.ndarray
 ) -> tuple[float, float]:
     """The height and place of the peak next to the best of the sorted samples."""
     for _ in range(12):
@@ -290,34 +305,38 @@ def climb(
     return float(sizes[i]), float(v[i])
 
 
-def largest_gain(values: Any) -> Any:
+def largest_gain(values: M) -> M:
     """The largest singular value of each matrix."""
+    xp = module(values)
     if 1 in values.shape[1:]:
-        return (values.real**2 + values.imag**2).sum((1, 2)) ** 0.5
-    return module(values).linalg.svd(values, compute_uv=False)[:, 0]
+        return xp.sqrt((xp.real(values) ** 2 + xp.imag(values) ** 2).sum((1, 2)))
+    return xp.linalg.svd(values, compute_uv=False)[:, 0]
 
 
 def peak(
     response: Response, start: tuple[np.ndarray, np.ndarray] | None = None
 ) -> tuple[float, float]:
-    """The largest gain over all frequencies, and its v. `start` is samples (v, gain), if known."""
+    """The largest gain over frequency and its v, by level sets (Bruinsma and Steinbuch, 1990).
+
+    `start` is samples (v, gain), if known.
+    """
 
     def size(v: np.ndarray) -> np.ndarray:
         return largest_gain(response(v))
 
     if start is None:
-        v = np.concatenate([[0], between(response.landmarks), [np.inf]])
+        v = whole_axis(response.corner_frequencies)
         start = v, size(v)
-    height, place = climb(size, *start)
+    height, place = local_peak(size, *start)
     while 0 < height < np.inf:
         crossings = response.level_frequencies(height * (1 + 1e-7))
         if not len(crossings):
             break
-        v = between(crossings)
+        v = with_midpoints(crossings)
         sizes = size(v)
         if sizes.max() <= height * (1 + 1e-9):
             break
-        height, place = max(climb(size, v, sizes), (sizes.max(), v[np.argmax(sizes)]))
+        height, place = max(local_peak(size, v, sizes), (sizes.max(), v[np.argmax(sizes)]))
     return height, place
 
 
@@ -336,8 +355,7 @@ def is_stable(A: np.ndarray, poles: np.ndarray, discrete: bool) -> bool:
     least = depth(poles).min()
     if not 0 < least < 1e-7 * size:
         return bool(least > 0)
-    decomposition: Any = scipy.linalg.eig(A, left=True)
-    poles, left, right = decomposition
+    poles, left, right = cast(tuple, scipy.linalg.eig(A, left=True))
     entries = np.abs(A) + discrete * np.eye(len(A))
     spread = np.einsum("ik,ij,jk->k", np.abs(left), entries, np.abs(right), optimize=True)
     condition = spread / (np.abs((left.conj() * right).sum(0)) + 1e-300)

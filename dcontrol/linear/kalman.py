@@ -1,19 +1,16 @@
 """The stationary Kalman filter."""
 
-from typing import Any
-
 import equinox as eqx
-import numpy as np
 from jaxtyping import Bool, Float
 
 from ..errors import SolveError
-from ..runtime.arrays import Array
+from ..runtime.arrays import Array, ArrayLike
 from ..runtime.precision import precise
 from . import matrices
 from .dense import product, solve, symmetric
 from .diagnosis import unreachable_mode
 from .riccati import riccati
-from .statespace import StateSpace, as_statespace
+from .statespace import SystemLike, as_statespace
 
 
 class KalmanFilter(eqx.Module):
@@ -33,33 +30,39 @@ class KalmanFilter(eqx.Module):
         return f"KalmanFilter(ok={self.ok},\n{gains})"
 
 
-def noise_covariances(system: StateSpace, W: Any, V: Any, Bw: Any, Dv: Any) -> tuple[Any, Any]:
-    """The covariances of `Bw w` and `Dv v`."""
-
-    def through(gain: Any, gain_name: str, covariance: Any, name: str, size: int) -> Any:
-        if gain is None:
-            return matrices.weight(covariance, name, size)
-        gain = matrices.matrix(gain, gain_name, rows=size)
-        return product(gain, matrices.weight(covariance, name, gain.shape[1]), gain.T)
-
-    return through(Bw, "Bw", W, "W", len(system.A)), through(Dv, "Dv", V, "V", len(system.C))
+def noise_covariance(
+    covariance: ArrayLike, name: str, gain: ArrayLike | None, gain_name: str, size: int
+) -> Float[Array, "n n"]:
+    """The covariance of `gain @ noise`. The names are those of the two arguments, for errors."""
+    if gain is None:
+        return matrices.weight(covariance, name, size)
+    gain = matrices.matrix(gain, gain_name, rows=size)
+    return product(gain, matrices.weight(covariance, name, gain.shape[1]), gain.T)
 
 
 @precise
-def kalman(system: Any, W: Any, V: Any, *, Bw: Any = None, Dv: Any = None) -> KalmanFilter:
-    """The filter for `x' = A x + B u + Bw w`, `y = C x + D u + Dv v`.
+def kalman(
+    system: SystemLike,
+    W: ArrayLike,
+    V: ArrayLike,
+    *,
+    Bw: ArrayLike | None = None,
+    Dv: ArrayLike | None = None,
+) -> KalmanFilter:
+    """The stationary Kalman (1960) filter for `x' = A x + B u + Bw w`, `y = C x + D u + Dv v`.
 
     `w` and `v` are independent white noises with covariances W and V (intensities, in continuous
     time). `Bw` and `Dv` are by default the identity.
     """
     system = as_statespace(system, "system")
-    W, V = noise_covariances(system, W, V, Bw, Dv)
+    W = noise_covariance(W, "W", Bw, "Bw", len(system.A))
+    V = noise_covariance(V, "V", Dv, "Dv", len(system.C))
     A, C, W, V = matrices.common_precision(system.A, system.C, W, V)
     discrete = system.dt is not None
     try:
         dual = riccati(A.T, C.T, W, V, None, discrete)
     except SolveError as error:
-        if mode := unreachable_mode(np.asarray(A.T), np.asarray(C.T), discrete):
+        if mode := unreachable_mode(A.T, C.T, discrete):
             cause = f"(A, C) is not detectable: the mode at {mode} is not stable and not measured"
         else:
             cause = (

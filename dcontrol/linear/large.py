@@ -1,10 +1,10 @@
 """The frequency response of a system with too many states for the pencils of `frequency`."""
 
+import abc
 import copy
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Protocol
 
 import numpy as np
 import scipy.sparse
@@ -12,7 +12,7 @@ from scipy.sparse import csr_array
 
 from . import lags
 from .aberth import Characteristic
-from .frequency import Matrices, Response, in_batches, is_stable, solve_shifted, substitute
+from .frequency import Matrices, Response, back_substitute, in_batches, resolvent
 from .panels import Panels
 
 MOST_CORE_STATES = 64
@@ -21,52 +21,78 @@ MOST_CORE_STATES = 64
 _FEWEST_WITH_LINES, _FEWEST_DENSE = 80, 250
 """The orders from which the panels are quicker than the pencils."""
 
-
 _MOST_TOGETHER = 10
 
 
-class Evaluator(Protocol):
-    def __call__(self, v: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """What `Response.with_noise` gives."""
-        ...
+Values = Callable[[np.ndarray], tuple[np.ndarray, ...]]
+"""As `Response.with_term_sizes`."""
 
 
-class Dense:
-    """A large system with no structure to use. One Schur form serves all its signals."""
+class LargeSystem(Response, abc.ABC):
+    """A square system, and the panels that the responses of any of its signals share."""
 
-    def __init__(self, system: Matrices, dt: float | None) -> None:
-        self.system, self.dt, self.whole = system, dt, Response(system, dt)
+    @abc.abstractmethod
+    def among(self, signals: list[int]) -> Values:
+        """The response from these inputs to the outputs of the same numbers."""
 
-    @property
-    def poles(self) -> np.ndarray:
-        return self.whole.poles
+    def group(self, signals: Sequence[int]) -> "_Group":
+        """A set of signals that includes these."""
+        return _Group(self, list(signals))
 
-    @property
-    def stable(self) -> bool:
-        return self.whole.stable
+    @staticmethod
+    def of(system: Matrices, dt: float | None) -> "LargeSystem | None":
+        """None for a system that `Response` handles sooner. A sampled one is given with A - I."""
+        n = len(system.A)
+        if n < _FEWEST_WITH_LINES or not all(np.isfinite(M).all() for M in system):
+            return None
+        if dt is not None and np.count_nonzero(system.A) < 2 * MOST_CORE_STATES * n:
+            A = csr_array(csr_array(system.A) + scipy.sparse.identity(n))
+            # Each frequency costs the cube of the core, so a large one pays only in a long loop.
+            core = lags.core_states(A, min(MOST_CORE_STATES, max(20, n // 30)))
+            if core is not None:
+                return Delayed(system, dt, A, core)
+        return Dense(system, dt) if n >= _FEWEST_DENSE else None
 
     @functools.cached_property
-    def _form(self) -> Matrices:
-        T, B, Z, C = self.whole.triangular
-        return Matrices(T, B, C @ Z, self.whole.system.D)
+    def unit(self) -> float:
+        """The v at a quarter turn of the circle, to which a continuous system's axis is bent."""
+        sizes = np.abs(self.poles)
+        return float(np.median(sizes[sizes > 0])) if self.dt is None and sizes.any() else 1.0
 
-    def evaluator(self, signals: list[int]) -> Evaluator:
-        T, B, C, D = self._form
-        B, C, D = B[:, signals], C[signals], D[signals][:, signals]
+    @functools.cached_property
+    def panels(self) -> Panels:
+        poles = self.poles
+        with np.errstate(all="ignore"):
+            z = poles + 1 if self.dt is not None else (self.unit + poles) / (self.unit - poles)
+            return Panels(np.log(z), len(self.given.A))
+
+    def v(self, angles: np.ndarray) -> np.ndarray:
+        return self.unit * np.tan(angles / 2)
+
+
+class Dense(LargeSystem):
+    """A large system with no structure to use. One Schur form serves all its signals."""
+
+    def among(self, signals: list[int]) -> Values:
+        (_, B, C, D), (T, Z) = self.system, self.schur
+        B, C, D = Z.conj().T @ B[:, signals], C[signals] @ Z, D[signals][:, signals]
 
         def batch(v: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-            X = substitute(T, B, self.whole.points(v)).transpose(1, 0, 2)
-            X[np.isinf(v) & (self.dt is None)] = 0
-            return C @ X + D, np.abs(C) @ np.abs(X) + np.abs(D)
+            return self._outputs(back_substitute(T, B, self.points(v)).transpose(1, 0, 2), C, D, v)
 
         return lambda v: in_batches(batch, v, B.size, numbers=2**20)
 
 
-class Delayed:
+class Delayed(LargeSystem):
     """A sampled system that is mostly delay lines. Its A is given less the identity."""
 
     def __init__(self, system: Matrices, dt: float, A: csr_array, core: np.ndarray) -> None:
-        self.system, self.dt, self._A, self._core = system, dt, A, core
+        super().__init__(system, dt)
+        self._A, self._core, self._all = A, core, _Group(self, list(range(len(system.D))))
+
+    def group(self, signals: Sequence[int]) -> "_Group":
+        """Behind delay lines, a few signals cost no more than one."""
+        return self._all if len(self.given.D) <= _MOST_TOGETHER else super().group(signals)
 
     @functools.cached_property
     def _characteristic(self) -> Characteristic:
@@ -84,91 +110,37 @@ class Delayed:
     @functools.cached_property
     def poles(self) -> np.ndarray:
         if self._roots is None:  # Slow, but it cannot fail.
-            return Response(self.system, self.dt).poles
-        order = len(self.system.A)
+            return super().poles
+        order = len(self.given.A)
         roots = self._roots[np.argsort(-np.abs(self._roots))][:order]  # Any more are 0.
         return np.pad(roots, (0, order - len(roots))) - 1
 
     @property
     def stable(self) -> bool:
         if self._roots is None:
-            return is_stable(Response(self.system, self.dt).system.A, self.poles, True)
+            return super().stable
         with np.errstate(all="ignore"):
             return self._characteristic.is_stable(self._roots)
 
-    def evaluator(self, signals: list[int]) -> Evaluator:
-        (A, B, C, D), core, r = self.system, self._core, len(self._core)
+    def among(self, signals: list[int]) -> Values:
+        (A, B, C, D), core, r = self.given, self._core, len(self._core)
         blocks = [[self._A, B[:, signals]], [C[signals], D[signals][:, signals]]]
         whole = csr_array(scipy.sparse.bmat([[csr_array(M) for M in row] for row in blocks]))
         terms = lags.eliminated(whole, len(A), core)
         # The diagonal is taken less 1, as given, which keeps the digits of poles near 1.
         own = (terms.rows == terms.columns) & (terms.rows < r) & (terms.powers == 0)
-        terms, diagonal = terms._replace(values=terms.values * ~own), A[core, core]
+        terms, diagonal = terms._replace(values=terms.values * ~own), np.diag(A[core, core])[None]
         paths = lags.MatrixPolynomial(terms, r + len(signals))
         sizes = lags.MatrixPolynomial(terms._replace(values=np.abs(terms.values)), paths.size)
         sizes = sizes(np.ones(1)) * (1 + paths.degree / 25)  # Errors add up in a high power.
-        points = Response(self.system, self.dt).points
 
         def batch(v: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-            less_one = points(v)
+            less_one = self.points(v)
             P = paths(1 + less_one.conj())
-            shifted = -P[:, :r, :r]
-            shifted[:, range(r), range(r)] += less_one[:, None] - diagonal[None]
-            X = solve_shifted(shifted, P[:, :r, r:])
+            X = resolvent(P[:, :r, :r] + diagonal, P[:, :r, r:], less_one, off_poles=True)
             return P[:, r:, :r] @ X + P[:, r:, r:], sizes[:, r:, :r] @ np.abs(X) + sizes[:, r:, r:]
 
         return lambda v: in_batches(batch, v, paths.width)
-
-
-class LargeSystem:
-    """A square system, and the panels that the responses of any of its signals share."""
-
-    def __init__(self, form: Dense | Delayed) -> None:
-        self.form = form
-
-    @functools.cached_property
-    def _all(self) -> "_Group":
-        return _Group(self, list(range(len(self.form.system.D))))
-
-    def group(self, signals: Sequence[int]) -> "_Group":
-        """A set of signals that includes these. Behind delay lines, a few cost no more than one."""
-        if isinstance(self.form, Delayed) and len(self.form.system.D) <= _MOST_TOGETHER:
-            return self._all
-        return _Group(self, list(signals))
-
-    @staticmethod
-    def of(system: Matrices, dt: float | None) -> "LargeSystem | None":
-        """None for a system that `Response` handles sooner. A sampled one is given with A - I."""
-        n = len(system.A)
-        if n < _FEWEST_WITH_LINES or not all(np.isfinite(M).all() for M in system):
-            return None
-        if dt is not None and np.count_nonzero(system.A) < 2 * MOST_CORE_STATES * n:
-            A = csr_array(csr_array(system.A) + scipy.sparse.identity(n))
-            # Each frequency costs the cube of the core, so a large one pays only in a long loop.
-            core = lags.core_states(A, min(MOST_CORE_STATES, max(20, n // 30)))
-            if core is not None:
-                return LargeSystem(Delayed(system, dt, A, core))
-        return LargeSystem(Dense(system, dt)) if n >= _FEWEST_DENSE else None
-
-    @functools.cached_property
-    def unit(self) -> float:
-        """The v at a quarter turn of the circle, to which a continuous system's axis is bent."""
-        sizes = np.abs(self.form.poles)
-        return (
-            1.0
-            if self.form.dt is not None or not sizes.any()
-            else float(np.median(sizes[sizes > 0]))
-        )
-
-    @functools.cached_property
-    def panels(self) -> Panels:
-        poles = self.form.poles
-        with np.errstate(all="ignore"):
-            z = poles + 1 if self.form.dt is not None else (self.unit + poles) / (self.unit - poles)
-            return Panels(np.log(z), len(self.form.system.A))
-
-    def v(self, angles: np.ndarray) -> np.ndarray:
-        return self.unit * np.tan(angles / 2)
 
 
 @dataclass
@@ -177,8 +149,8 @@ class _Group:
     signals: list[int]
 
     @functools.cached_property
-    def evaluate(self) -> Evaluator:
-        return self.large.form.evaluator(self.signals)
+    def evaluate(self) -> Values:
+        return self.large.among(self.signals)
 
     @functools.cached_property
     def table(self) -> np.ndarray:
@@ -190,7 +162,7 @@ class LargeResponse(Response):
     """The response among some signals of a `LargeSystem`."""
 
     def __init__(self, large: LargeSystem, signals: Sequence[int]) -> None:
-        self._large, self.dt, self._added = large, large.form.dt, 0.0
+        self._large, self.dt, self._added = large, large.dt, 0.0
         self._group = large.group(signals)
         own = [self._group.signals.index(signal) for signal in signals]
         self._own = (slice(None), *np.ix_(own, own))
@@ -204,13 +176,13 @@ class LargeResponse(Response):
         return other
 
     @functools.cached_property
-    def landmarks(self) -> np.ndarray:
+    def corner_frequencies(self) -> np.ndarray:
         return self._large.v(self._large.panels.middles)
 
     def _shifted(self, values: np.ndarray) -> np.ndarray:
         return values + self._added * np.eye(values.shape[1])[None]
 
-    def with_noise(self, v: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def with_term_sizes(self, v: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         values, sizes = (M[self._own] for M in self._group.evaluate(v))
         return self._shifted(values), sizes + abs(self._added)
 

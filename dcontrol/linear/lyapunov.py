@@ -1,21 +1,21 @@
 """Lyapunov equations, differentiable to any order in both modes."""
 
-import functools
 from collections.abc import Callable
-from typing import Any
+from typing import cast
 
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import ArrayLike, Float
+from jaxtyping import Float
 
 from ..errors import SolveError
-from ..runtime.arrays import Array, is_eager
+from ..runtime.arrays import Array, ArrayLike, is_eager
+from ..runtime.jit import jit
 from ..runtime.precision import precise
 from . import matrices
-from .dense import as_one_kernel, iterate, largest, module, product, repeat
+from .balancing import balancing
+from .dense import M, as_one_kernel, iterate, largest, module, product, repeat
 from .doubling import stable_lyapunov
-from .tiered import Tiered
 
 
 def _operator(A: Array, X: Array, discrete: bool) -> Array:
@@ -23,15 +23,15 @@ def _operator(A: Array, X: Array, discrete: bool) -> Array:
     return X - product(A, X, A.T) if discrete else -product(A, X) - product(X, A.T)
 
 
-def _by_doubling(A: Any, Q: Any, discrete: bool) -> Any:
-    def solve(A: Any, Q: Any) -> Any:
+def _by_doubling(A: Array, Q: Array, discrete: bool) -> Array:
+    def solve(A: Array, Q: Array) -> Array:
         result = stable_lyapunov(A, Q, discrete)
         return module(A).where(result.converged, result.X, np.nan)
 
     return as_one_kernel(solve)(A.T, Q)
 
 
-def _by_eigenvectors(A: Any, Q: Any, discrete: bool) -> Any:
+def _by_eigenvectors(A: Array, Q: Array, discrete: bool) -> Array:
     """For any A: diagonalise a matrix next to it, which is never defective, and refine."""
     xp, eps = module(A), float(np.finfo(A.dtype).eps)
     nudge = np.sin(np.arange(1, A.size + 1) ** 2).reshape(A.shape).astype(A.dtype)
@@ -40,7 +40,7 @@ def _by_eigenvectors(A: Any, Q: Any, discrete: bool) -> Any:
     left, right = poles[:, None], poles[None]
     divisor = 1 - left * right if discrete else -left - right
 
-    def refine(_: int, state: tuple[Any, Any]) -> tuple[Any, Any]:
+    def refine(_: int, state: tuple[Array, Array]) -> tuple[Array, Array]:
         residual = (Q - _operator(A, state[0], discrete)).astype(V.dtype)
         change = product(V, product(W, residual, W.T) / divisor, V.T).real
         return state[0] + change, change
@@ -49,8 +49,8 @@ def _by_eigenvectors(A: Any, Q: Any, discrete: bool) -> Any:
     return xp.where(largest(change) <= eps**0.5 * largest(X), X, np.nan)
 
 
-def _for_any_matrix(A: Any, Q: Any, discrete: bool) -> Any:
-    xp, d = module(A), _balancing(A)[None]
+def _for_any_matrix(A: Array, Q: Array, discrete: bool) -> Array:
+    xp, d = module(A), balancing(abs(A))[None]
     A, Q = A * d / d.T, Q / d / d.T
     X = _by_doubling(A, Q, discrete)
     if not discrete:  # The Cayley transform loses digits where the poles are spread widely.
@@ -64,17 +64,7 @@ def _for_any_matrix(A: Any, Q: Any, discrete: bool) -> Any:
     return X * d * d.T
 
 
-def _balancing(A: Any) -> Any:
-    xp, a = module(A), abs(A)
-
-    def sweep(_: int, d: Any) -> Any:
-        row, column = (a * d[None]).sum(1) / d, (a / d[:, None]).sum(0) * d
-        return d * xp.where((row > 0) & (column > 0), (row / column) ** 0.25, 1)
-
-    return repeat(8, sweep, xp.ones_like(a[0]))
-
-
-def _implicit(method: Callable[..., Any], A: Any, Q: Any, discrete: bool) -> Any:
+def _implicit(method: Callable[..., Array], A: Array, Q: Array, discrete: bool) -> Array:
     if module(A, Q) is np:
         with np.errstate(all="ignore"):
             return method(A, Q, discrete)
@@ -87,19 +77,18 @@ def _implicit(method: Callable[..., Any], A: Any, Q: Any, discrete: bool) -> Any
     )
 
 
-def stable_solution(A: Any, Q: Any, discrete: bool) -> Any:
+def stable_solution(A: Float[M, "n n"], Q: Float[M, "n n"], discrete: bool) -> M:
     """The solution for a stable A, and NaN for any other."""
-    return _implicit(_by_doubling, A, Q, discrete)
+    return cast(M, _implicit(_by_doubling, A, Q, discrete))
 
 
-_solution = Tiered(functools.partial(_implicit, _for_any_matrix))
+_traced = jit(_implicit)
 
 
-def _solve(A: Any, Q: Any, discrete: bool) -> Any:
+def _solve(A: ArrayLike, Q: ArrayLike, discrete: bool) -> Array:
     A = matrices.square(A, "A")
-    X = _solution(
-        *matrices.common_precision(A, matrices.matrix(Q, "Q", *A.shape)), discrete=discrete
-    )
+    A, Q = matrices.common_precision(A, matrices.matrix(Q, "Q", *A.shape))
+    X = (_implicit if is_eager() else _traced)(_for_any_matrix, A, Q, discrete)
     if is_eager() and not np.isfinite(X).all():
         relation = "multiply to 1" if discrete else "sum to 0"
         raise SolveError(
@@ -111,12 +100,12 @@ def _solve(A: Any, Q: Any, discrete: bool) -> Any:
 
 
 @precise
-def dlyap(A: ArrayLike | list, Q: ArrayLike | list) -> Float[Array, "n n"]:
+def dlyap(A: ArrayLike, Q: ArrayLike) -> Float[Array, "n n"]:
     """The X with `A X A' - X + Q = 0`. Under a transformation, a failure gives NaN."""
     return _solve(A, Q, discrete=True)
 
 
 @precise
-def lyap(A: ArrayLike | list, Q: ArrayLike | list) -> Float[Array, "n n"]:
+def lyap(A: ArrayLike, Q: ArrayLike) -> Float[Array, "n n"]:
     """The X with `A X + X A' + Q = 0`. Under a transformation, a failure gives NaN."""
     return _solve(A, Q, discrete=False)

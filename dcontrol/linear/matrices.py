@@ -1,17 +1,17 @@
 """Checks on the matrices that users hand to this package."""
 
-from typing import Any
-
 import jax.numpy as jnp
 import numpy as np
 
 from ..errors import InputError
 from ..runtime import checks
-from ..runtime.arrays import is_eager
+from ..runtime.arrays import Array, ArrayLike, is_eager
 from .dense import diagonal, fold, largest, module
 
 
-def matrix(value: Any, name: str, rows: int | None = None, columns: int | None = None) -> Any:
+def matrix(
+    value: ArrayLike, name: str, rows: int | None = None, columns: int | None = None
+) -> Array:
     """A 2-D array of the given size. A number is 1x1; a vector is a row or a column, as fits."""
     array = checks.real(value, name)
     if array.ndim < 2:
@@ -27,14 +27,14 @@ def matrix(value: Any, name: str, rows: int | None = None, columns: int | None =
     return array
 
 
-def square(value: Any, name: str, *, empty: bool = False) -> Any:
+def square(value: ArrayLike, name: str, *, empty: bool = False) -> Array:
     array = matrix(value, name)
     if array.shape[0] != array.shape[1] or not (array.size or empty):
         raise InputError(f"`{name}` must be a square matrix, but has shape {array.shape}.")
     return array
 
 
-def is_symmetric(a: Any) -> Any:
+def is_symmetric(a: Array) -> Array:
     """Symmetric to within the rounding of a product in float32, entry by entry."""
     xp = module(a)
     size, top, skew = xp.sqrt(xp.abs(diagonal(a))), largest(a), a - a.T
@@ -42,7 +42,7 @@ def is_symmetric(a: Any) -> Any:
     return fold("maximum", xp.abs(skew) - slack) <= 0
 
 
-def weight(value: Any, name: str, size: int) -> Any:
+def weight(value: ArrayLike, name: str, size: int) -> Array:
     """A symmetric matrix. Under a transformation, symmetry is for the solver to check."""
     array = matrix(value, name, size, size)
     if is_eager() and not is_symmetric(array):
@@ -53,7 +53,7 @@ def weight(value: Any, name: str, size: int) -> Any:
     return array
 
 
-def common_precision(*arrays: Any) -> list[Any]:
+def common_precision(*arrays: Array) -> list[Array]:
     """The arrays in one precision: that of the JAX arrays among them, if there are any."""
     traced = [a for a in arrays if not isinstance(a, np.ndarray)]
     if not traced:

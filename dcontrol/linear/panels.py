@@ -2,7 +2,7 @@
 
 The half circle is cut into panels, each short beside its distance from the nearest pole. There the
 response is analytic, so its interpolant converges geometrically, and the interpolant's roots are
-the eigenvalues of a small colleague matrix. However sharp a resonance, the panels shrink to it.
+the eigenvalues of a small colleague matrix (Boyd, 2002). The panels shrink to any resonance.
 """
 
 import numpy as np

@@ -1,7 +1,6 @@
 """Algebraic Riccati equations, with implicit derivatives."""
 
 import functools
-from typing import Any
 
 import equinox as eqx
 import jax
@@ -10,14 +9,14 @@ import numpy as np
 from jaxtyping import Bool, Float
 
 from ..errors import SolveError
-from ..runtime.arrays import Array, is_eager
+from ..runtime.arrays import Array, ArrayLike, is_eager
+from ..runtime.jit import jit
 from ..runtime.precision import precise
 from . import matrices
 from .dense import as_one_kernel, largest, module, product, symmetric
 from .diagnosis import why_no_solution
 from .lyapunov import stable_solution
 from .stabilizing import Equation, gain, stabilizing_solution, stage_weight
-from .tiered import Tiered
 
 
 class RiccatiSolution(eqx.Module):
@@ -31,11 +30,11 @@ class RiccatiSolution(eqx.Module):
         return f"RiccatiSolution(ok={self.ok},\nP=\n{self.P},\nK=\n{self.K})"
 
 
-def _checked_solution(A: Any, B: Any, Q: Any, R: Any, S: Any, discrete: bool) -> tuple[Any, Any]:
-    xp = module(A)
+def _checked_solution(*parts: Array, discrete: bool) -> tuple[Array, Array]:
+    (A, B, Q, R, S), xp = parts, module(*parts)
     valid = xp.where(matrices.is_symmetric(Q) & matrices.is_symmetric(R), 1, xp.nan)
     equation = Equation(A, B, symmetric(Q) * valid.astype(Q.dtype), symmetric(R), S)
-    P = stabilizing_solution(*equation, discrete=discrete)
+    P = stabilizing_solution(equation, discrete)
     K, _ = gain(equation, P, discrete)
     return xp.where(xp.isfinite(largest(K)), P, xp.nan), K
 
@@ -46,7 +45,7 @@ def _differentiable(equation: Equation, discrete: bool) -> tuple[Array, Array]:
 
 
 @_differentiable.defjvp
-def _jvp(discrete: bool, primals: tuple[Equation], tangents: tuple[Equation]) -> tuple[Any, Any]:
+def _jvp(discrete: bool, primals: tuple[Equation], tangents: tuple[Equation]) -> tuple:
     # K minimises, so to first order it stays fixed and only a Lyapunov equation is left.
     (equation,), (change,) = primals, tangents
     P, K = _differentiable(equation, discrete)
@@ -59,15 +58,7 @@ def _jvp(discrete: bool, primals: tuple[Equation], tangents: tuple[Equation]) ->
     return (P, K), (dP, dK)
 
 
-def _solution(*parts: Any, discrete: bool) -> tuple[Any, ...]:
-    if module(*parts) is np:
-        P, K = _checked_solution(*parts, discrete=discrete)
-    else:
-        P, K = _differentiable(Equation(*parts), discrete)
-    return P, K, P[0, 0] == P[0, 0]
-
-
-_solve = Tiered(_solution)
+_traced = jit(_differentiable)
 
 
 def improved_gain(A: Array, B: Array, Q: Array, R: Array, K: Array) -> Array:
@@ -80,21 +71,29 @@ def improved_gain(A: Array, B: Array, Q: Array, R: Array, K: Array) -> Array:
     return gain(equation, symmetric(P), True)[0]
 
 
-def riccati(A: Any, B: Any, Q: Any, R: Any, S: Any, discrete: bool) -> RiccatiSolution:
-    """`dare` or `care`."""
+def riccati(
+    A: ArrayLike, B: ArrayLike, Q: ArrayLike, R: ArrayLike, S: ArrayLike | None, discrete: bool
+) -> RiccatiSolution:
+    """`dare` or `care`. An eager call runs in NumPy, and so compiles nothing."""
     A = matrices.square(A, "A")
     B = matrices.matrix(B, "B", rows=len(A))
     n, m = B.shape
     Q, R = matrices.weight(Q, "Q", n), matrices.weight(R, "R", m)
     S = np.zeros((n, m)) if S is None else matrices.matrix(S, "S", n, m)
-    P, K, ok = _solve(*matrices.common_precision(A, B, Q, R, S), discrete=discrete)
-    if is_eager() and not np.asarray(ok):
-        raise SolveError(why_no_solution(A, B, Q, R, S, discrete))
-    return RiccatiSolution(P, K, ok)
+    if is_eager():
+        with np.errstate(all="ignore"):
+            P, K = _checked_solution(A, B, Q, R, S, discrete=discrete)
+        if np.isnan(P[0, 0]):
+            raise SolveError(why_no_solution(A, B, Q, R, S, discrete))
+    else:
+        P, K = _traced(Equation(*matrices.common_precision(A, B, Q, R, S)), discrete)
+    return RiccatiSolution(P, K, P[0, 0] == P[0, 0])
 
 
 @precise
-def dare(A: Any, B: Any, Q: Any, R: Any, S: Any = None) -> RiccatiSolution:
+def dare(
+    A: ArrayLike, B: ArrayLike, Q: ArrayLike, R: ArrayLike, S: ArrayLike | None = None
+) -> RiccatiSolution:
     """The stabilising solution of the discrete-time algebraic Riccati equation.
 
         P = A'PA - (A'PB + S) K + Q,    K = (R + B'PB)^-1 (B'PA + S')
@@ -106,7 +105,9 @@ def dare(A: Any, B: Any, Q: Any, R: Any, S: Any = None) -> RiccatiSolution:
 
 
 @precise
-def care(A: Any, B: Any, Q: Any, R: Any, S: Any = None) -> RiccatiSolution:
+def care(
+    A: ArrayLike, B: ArrayLike, Q: ArrayLike, R: ArrayLike, S: ArrayLike | None = None
+) -> RiccatiSolution:
     """The stabilising solution of the continuous-time algebraic Riccati equation.
 
         0 = A'P + PA - (PB + S) K + Q,    K = R^-1 (B'P + S')

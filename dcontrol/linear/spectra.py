@@ -1,13 +1,12 @@
 """The spectral radius, with a derivative that stays finite at repeated eigenvalues."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Float
 
-from ..runtime.arrays import Array
+from ..runtime.arrays import Array, ArrayLike, Scalar
+from ..runtime.jit import jit
 from ..runtime.precision import precise
 from . import matrices
 from .dense import product
@@ -45,15 +44,14 @@ def _radius(M: Array) -> Array:
 
 @_radius.defjvp
 def _radius_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
-    radius = _radius(*primals)
-    return radius, jnp.sum(_slope(*primals) * tangents[0])
+    return _radius(*primals), jnp.sum(_slope(*primals) * tangents[0])
 
 
-_compiled = jax.jit(_radius)
+_compiled = jit(_radius)
 
 
 @precise
-def spectral_radius(M: Any) -> Float[Array, ""]:
+def spectral_radius(M: ArrayLike) -> Float[Array, ""]:
     """The largest magnitude of an eigenvalue of M.
 
     Where the radius has no derivative, at a tie or a Jordan block, the result is finite: that
@@ -63,6 +61,6 @@ def spectral_radius(M: Any) -> Float[Array, ""]:
 
 
 @precise
-def stability_loss(M: Any, margin: Any = 0.1) -> Float[Array, ""]:
+def stability_loss(M: ArrayLike, margin: Scalar = 0.1) -> Float[Array, ""]:
     """`max(0, spectral_radius(M) - (1 - margin))**2`."""
     return jnp.maximum(0, spectral_radius(M) - (1 - margin)) ** 2

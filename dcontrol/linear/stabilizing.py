@@ -2,40 +2,32 @@
 
 Doubling runs on the equation for the correction to a guess, never on the equation itself. That
 needs no inverse of R, cannot stop at a root that does not stabilise, and can be repeated to remove
-its own rounding. A Newton step follows: its size estimates the error, and its Lyapunov iteration
-converges only if the closed loop is stable. An ill-conditioned problem gets further Newton steps
-with a residual in extended precision.
+its own rounding. A Newton step (Kleinman, 1968; Hewer, 1971) follows: its size estimates the error,
+and its Lyapunov iteration converges only if the closed loop is stable. An ill-conditioned problem
+gets further Newton steps with a residual in extended precision.
 """
 
 from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
+from jaxtyping import Float
 
 from ..runtime.arrays import Array
-from . import doubling, wide
-from .dense import (
-    diagonal,
-    fold,
-    identity,
-    iterate,
-    largest,
-    module,
-    product,
-    repeat,
-    solve,
-    symmetric,
-)
+from . import doubling
+from .balancing import balancing
+from .dense import blocks, diagonal, identity, iterate, largest, module, product, solve, symmetric
+from .double_word import times, total
 
 _MOST_PASSES = 5
 
 
 class Equation(NamedTuple):
-    A: Array
-    B: Array
-    Q: Array
-    R: Array
-    S: Array
+    A: Float[Array, "n n"]
+    B: Float[Array, "n m"]
+    Q: Float[Array, "n n"]
+    R: Float[Array, "m m"]
+    S: Float[Array, "n m"]
 
 
 def gain(equation: Equation, X: Array, discrete: bool) -> tuple[Array, Array]:
@@ -52,9 +44,7 @@ def stage_weight(equation: Equation, K: Array) -> Array:
     return Q + product(K.T, R, K) - 2 * symmetric(product(S, K))
 
 
-def _correction_equation(
-    equation: Equation, X: Array, discrete: bool
-) -> tuple[Array, Array, Array]:
+def _correction_equation(equation: Equation, X: Array, discrete: bool) -> tuple[Array, ...]:
     """(A, G, H) of the equation for the solution minus X. H is the residual at X."""
     K, weight = gain(equation, X, discrete)
     closed = equation.A - product(equation.B, K)
@@ -68,11 +58,11 @@ def _exact_residual(equation: Equation, X: Array, discrete: bool) -> tuple[Array
     """The closed loop, and the residual with half as many digits again as working precision."""
     A, B, Q, R, S = equation
     K, _ = gain(equation, X, discrete)
-    closed = wide.total(A, wide.times(-B, K))
-    moved, cross = wide.times(X, closed), wide.times(-S, K)
-    change = (wide.times(closed.T, moved), -X) if discrete else (moved, moved.T)
-    effort = wide.times(K.T, wide.times(R, K))
-    return closed.rounded, symmetric(wide.total(*change, effort, cross, cross.T, Q).rounded)
+    closed = total(A, times(-B, K))
+    moved, cross = times(X, closed), times(-S, K)
+    change = (times(closed.T, moved), -X) if discrete else (moved, moved.T)
+    effort = times(K.T, times(R, K))
+    return closed.rounded, symmetric(total(*change, effort, cross, cross.T, Q).rounded)
 
 
 def _balance(equation: Equation, discrete: bool) -> tuple[Equation, Array, Array]:
@@ -82,34 +72,25 @@ def _balance(equation: Equation, discrete: bool) -> tuple[Equation, Array, Array
     a, b, q = xp.abs(A), xp.abs(B), xp.abs(Q)
     r = xp.abs(diagonal(R)) + (diagonal(product(b.T, q, b)) if discrete else 0)
     g = product(b / xp.where(r > 0, r, 1)[None], b.T)
-
-    def sweep(_: int, d: Array) -> Array:
-        row = fold("add", a * d[None] + g / d[None], 1) / d
-        column = fold("add", a / d[:, None] + q * d[:, None], 0) * d
-        return d * xp.where((row > 0) & (column > 0), xp.sqrt(xp.sqrt(row / column)), 1)
-
-    d = repeat(8, sweep, xp.ones_like(a[0]))
+    d = balancing(blocks([a, g], [q, a.T]))[: len(A)]  # The other half is 1 / d.
     d = xp.ldexp(xp.ones_like(d), xp.frexp(d)[1])  # Powers of two scale without rounding.
     both = d[:, None] * d[None]
     balanced = Equation(A * d[None] / d[:, None], B / d[:, None], Q * both, R, S * d[:, None])
-    weight, reach = largest(balanced.Q), largest(g / both)
-    rate = 1 if discrete else largest(balanced.A) + xp.sqrt(weight * reach)
-    size = xp.where(weight > 0, weight / rate, rate / reach)
+    weight, authority = largest(balanced.Q), largest(g / both)
+    rate = 1 if discrete else largest(balanced.A) + xp.sqrt(weight * authority)
+    size = xp.where(weight > 0, weight / rate, rate / authority)
     return balanced, both, xp.where(xp.isfinite(size) & (size > 0), size, 1)
 
 
-def _doubled(A: Array, G: Array, H: Array, discrete: bool) -> doubling.Doubled:
-    if not discrete:
-        shift = doubling.cayley_shift(A, G, H)
-        A, G, H = doubling.cayley_riccati(A, G, H, shift)
-    return doubling.riccati_doubling(A, G, H)
+def _doubled(A: Array, G: Array, H: Array, *, discrete: bool) -> doubling.Doubled:
+    return doubling.riccati_doubling(*(A, G, H) if discrete else doubling.cayley_riccati(A, G, H))
 
 
-def stabilizing_solution(*matrices: Array, discrete: bool) -> Array:
-    """X for (A, B, Q, R, S), or NaN where there is none that rounding leaves beyond doubt."""
-    equation, units, size = _balance(Equation(*matrices), discrete)
+def stabilizing_solution(equation: Equation, discrete: bool) -> Float[Array, "n n"]:
+    """X, or NaN where there is none that rounding leaves beyond doubt."""
+    equation, units, size = _balance(equation, discrete)
     xp, precision = module(equation.A), np.finfo(equation.A.dtype)
-    eye, flags = identity(equation.A), xp.zeros((), np.int32)
+    eye, zero = identity(equation.A), xp.zeros((), np.int32)
 
     def newton(passes: Array, X: Array, closed: Array, residual: Array) -> tuple[Array, ...]:
         step = doubling.stable_lyapunov(closed, residual, discrete)
@@ -119,7 +100,8 @@ def stabilizing_solution(*matrices: Array, discrete: bool) -> Array:
         return passes + 1, X, error, step.steps
 
     def refine(state: tuple[Array, ...]) -> tuple[Array, ...]:
-        X = state[1] + _doubled(*_correction_equation(equation, state[1], discrete), discrete).X
+        correction = _correction_equation(equation, state[1], discrete)
+        X = state[1] + _doubled(*correction, discrete=discrete).X
         closed, _, residual = _correction_equation(equation, X, discrete)
         return newton(state[0], X, closed, residual)
 
@@ -129,10 +111,10 @@ def stabilizing_solution(*matrices: Array, discrete: bool) -> Array:
     def above(tolerance: float) -> Callable[[tuple[Array, ...]], Array]:
         return lambda s: (s[0] < _MOST_PASSES) & (s[2] > tolerance) & xp.isfinite(largest(s[1]))
 
-    start = (flags, 0.2719 * size * eye, size + xp.inf, flags)
+    start = (zero, 0.2719 * size * eye, size + xp.inf, zero)
     _, X, error, steps = iterate(above(precision.eps**0.4), refine, start)
     slow = steps > precision.nmant // 3
-    start = (xp.where(error < 0.1, flags, _MOST_PASSES), X, xp.where(slow, error + 1, error), steps)
+    start = (xp.where(error < 0.1, zero, _MOST_PASSES), X, xp.where(slow, error + 1, error), steps)
     _, X, error, steps = iterate(above(precision.eps**0.75), polish, start)
     slow |= steps > precision.nmant // 3  # Each step can halve a pole's distance from the boundary.
     accurate = error < precision.eps**0.35
@@ -143,8 +125,7 @@ def stabilizing_solution(*matrices: Array, discrete: bool) -> Array:
         closed, G, residual = _correction_equation(equation, X, discrete)
         spread = product(xp.abs(X), xp.abs(equation.A) + xp.abs(closed))
         noise = 2 * precision.eps * (largest(spread) + largest(equation.Q))
-        lowered = residual - noise * eye
-        return flags > 0, _doubled(closed, G, lowered, discrete).converged
+        return zero > 0, _doubled(closed, G, residual - noise * eye, discrete=discrete).converged
 
     _, ok = iterate(lambda state: state[0], certify, (accurate & slow, accurate))
     return xp.where(ok, X / units, xp.nan)

@@ -6,31 +6,31 @@ from typing import Any, cast
 import equinox as eqx
 import numpy as np
 from jaxtyping import Complex, Float
-from numpy.typing import ArrayLike
 
 from ..errors import InputError
 from ..runtime import checks
-from ..runtime.arrays import Array, is_concrete
+from ..runtime.arrays import Array, ArrayLike, is_concrete
 from ..runtime.precision import full_precision, precise
 from . import connections, foreign, matrices, norms
 from .companion import companion
 from .connections import Realization
 from .delays import all_pass, shift_register
-from .dense import hold_integral, module
-from .foreign import Names
+from .dense import blocks, hold_integral, module
+from .foreign import ForeignSystem, Names
+from .frequency import transfer
 
 
 class LinearSystem(eqx.Module):
-    """The connections. A partner is a system, python-control's too, or a number or matrix."""
+    """The connections, which proper and improper systems share."""
 
     __array_ufunc__ = None  # So that `matrix * system` comes to __rmul__.
 
-    def series(self, other: object) -> "StateSpace":
+    def series(self, other: "Partner") -> "StateSpace":
         """This system, followed by `other`."""
         return _fitting(self, other, _shape(self)[0]) * self
 
     @full_precision()
-    def __mul__(self, other: object) -> "StateSpace":
+    def __mul__(self, other: "Partner") -> "StateSpace":
         inputs = _shape(self)[1]
         first = _fitting(self, other, inputs)
         if (outputs := _shape(first)[0]) != inputs:
@@ -40,13 +40,13 @@ class LinearSystem(eqx.Module):
         dt, delay = _common_dt(self, first), _base(self).delay + _base(first).delay
         return _system(connections.series(_form(self), _form(first)), dt, delay)
 
-    def __rmul__(self, other: object) -> "StateSpace":
+    def __rmul__(self, other: "Partner") -> "StateSpace":
         return self.series(other)
 
     def __neg__(self) -> "StateSpace":
         return -1 * self
 
-    def __add__(self, other: object) -> "StateSpace":
+    def __add__(self, other: "Partner") -> "StateSpace":
         second = _fitting(self, other, _shape(self)[1])
         if _shape(second) != _shape(self):
             raise InputError(
@@ -59,11 +59,16 @@ class LinearSystem(eqx.Module):
 
     __radd__ = __add__
 
-    def __sub__(self, other: object) -> "StateSpace":
+    def __sub__(self, other: "Partner") -> "StateSpace":
         return self + -_fitting(self, other, _shape(self)[1])
 
-    def __rsub__(self, other: object) -> "StateSpace":
+    def __rsub__(self, other: "Partner") -> "StateSpace":
         return -self + other
+
+
+SystemLike = LinearSystem | ForeignSystem
+Partner = SystemLike | ArrayLike
+"""What a system can be connected to. A number or matrix is a static gain."""
 
 
 class StateSpace(LinearSystem):
@@ -86,10 +91,10 @@ class StateSpace(LinearSystem):
 
     def __init__(
         self,
-        A: Any,
-        B: Any,
-        C: Any,
-        D: Any = 0,
+        A: ArrayLike,
+        B: ArrayLike,
+        C: ArrayLike,
+        D: ArrayLike = 0,
         *,
         dt: float | None = None,
         delay: float = 0,
@@ -100,9 +105,8 @@ class StateSpace(LinearSystem):
         A = matrices.square(A, "A", empty=True)
         B = matrices.matrix(B, "B", rows=len(A))
         C = matrices.matrix(C, "C", columns=len(A))
-        D = checks.real(D, "D")
-        shape = (C.shape[0], B.shape[1])
-        D = matrices.matrix(module(D).broadcast_to(D, shape) if D.ndim == 0 else D, "D", *shape)
+        d, shape = checks.real(D, "D"), (C.shape[0], B.shape[1])
+        D = matrices.matrix(d if d.ndim else d + np.zeros(shape, d.dtype), "D", *shape)
         self.A, self.B, self.C, self.D = matrices.common_precision(A, B, C, D)
         self.dt = None if dt is None else checks.number(dt, "dt")
         self.delay = checks.number(delay, "delay", zero=True)
@@ -112,28 +116,16 @@ class StateSpace(LinearSystem):
 
     @property
     def poles(self) -> Complex[Array, " n"]:
-        return (
-            module(self.A).linalg.eigvals(self.A).astype(np.result_type(self.A.dtype, np.complex64))
-        )
+        return module(self.A).linalg.eigvals(self.A) + 0j
 
-    @full_precision()
-    def frequency_response(self, frequencies: Any) -> Complex[Array, "*k p m"]:
+    def frequency_response(self, frequencies: ArrayLike) -> Complex[Array, "*k p m"]:
         """The complex gain at each frequency in rad/s, the delay included."""
         w = checks.real(frequencies, "frequencies")
-        xp = module(self.A, w)
-        s = 1j * w[..., None, None]
-        batch = (None,) * w.ndim
-        eye = np.eye(len(self.A), dtype=self.A.dtype)
-        if self.dt is None:
-            shifted = s * eye[batch] - self.A[batch]
-        else:
-            shifted = xp.expm1(s * self.dt) * eye[batch] - (self.A - eye)[batch]
-        into = xp.broadcast_to(self.B, (*w.shape, *self.B.shape)).astype(shifted.dtype)
         try:
-            inner = xp.linalg.solve(shifted, into)
+            values = transfer(self.A, self.B, self.C, w, self.dt) + self.D[(None,) * w.ndim]
         except np.linalg.LinAlgError:
             raise InputError("`frequencies` includes a pole, where the gain is infinite.") from None
-        return (self.C[batch] @ inner + self.D[batch]) * xp.exp(-s * self.delay)
+        return values * module(w).exp(-1j * w[..., None, None] * self.delay)
 
     def h2_norm(self) -> Float[Array, ""]:
         """The root mean square of the output for white input of unit intensity; inf if unstable."""
@@ -153,15 +145,14 @@ class StateSpace(LinearSystem):
         late, (n, m) = self.delay - whole * dt, self.B.shape
         integral = hold_integral(self.A, dt)
         A, B = np.eye(n, dtype=self.A.dtype) + self.A @ integral, integral @ self.B
+        names = {"inputs": self.inputs, "outputs": self.outputs}
         if late < 1e-9 * dt:
-            names = {"states": self.states, "inputs": self.inputs, "outputs": self.outputs}
+            names["states"] = self.states
             return StateSpace(A, B, self.C, self.D, dt=dt, delay=whole * dt, **names)
         fresh = hold_integral(self.A, dt - late) @ self.B
-        A = xp.vstack([xp.hstack([A, B - fresh]), xp.zeros((m, n + m), A.dtype)])
+        A = blocks([A, B - fresh], [xp.zeros((m, n + m), A.dtype)])
         B, C = xp.vstack([fresh, xp.eye(m, dtype=A.dtype)]), xp.hstack([self.C, self.D])
-        return StateSpace(
-            A, B, C, dt=dt, delay=whole * dt, inputs=self.inputs, outputs=self.outputs
-        )
+        return StateSpace(A, B, C, 0, dt=dt, delay=whole * dt, **names)
 
     @full_precision()
     def absorb_delay(self, *, sections: int | None = None) -> "StateSpace":
@@ -176,7 +167,7 @@ class StateSpace(LinearSystem):
         return StateSpace(A, B, C, D, dt=self.dt, inputs=self.inputs, outputs=self.outputs)
 
     @full_precision()
-    def feedback(self, other: object = 1, sign: int = -1) -> "StateSpace":
+    def feedback(self, other: Partner = 1, sign: int = -1) -> "StateSpace":
         """The closed loop `y = self(u + sign * other(y))`."""
         if sign not in (1, -1):
             raise InputError(f"`sign` must be 1 or -1, not {sign!r}.")
@@ -185,7 +176,7 @@ class StateSpace(LinearSystem):
         back, dt = sign * _system(_undelayed(partner), partner.dt), _common_dt(self, partner)
         if _shape(back) != (m, p):
             raise InputError(f"`other` must have {p} inputs and {m} outputs to close this loop.")
-        A, B, C, D = _parts(as_statespace(back * forward, "other * self"))
+        A, B, C, D = parts(as_statespace(back * forward, "other * self"))
         xp = module(A, D)
         around = np.eye(m, dtype=D.dtype) - D
         if xp is np and np.linalg.matrix_rank(around) < m:
@@ -195,7 +186,7 @@ class StateSpace(LinearSystem):
         return StateSpace(A + B @ through @ C, B @ through, out, forward.D @ through, dt=dt)
 
     def __repr__(self) -> str:
-        blocks = "".join(f"\n{name} =\n{M}" for name, M in zip("ABCD", _parts(self), strict=True))
+        blocks = "".join(f"\n{name} =\n{M}" for name, M in zip("ABCD", parts(self), strict=True))
         return f"StateSpace(dt={self.dt}, delay={self.delay:g}){blocks}"
 
 
@@ -218,7 +209,7 @@ class Improper(LinearSystem):
             )
         xp = module(*self.rising)
         spoilt = xp.where(xp.stack(self.rising).any(), xp.nan, 0)
-        A, B, C, D = (M + spoilt.astype(M.dtype) for M in _parts(self.base))
+        A, B, C, D = (M + spoilt.astype(M.dtype) for M in parts(self.base))
         return StateSpace(A, B, C, D, dt=self.base.dt, delay=self.base.delay)
 
     def frequency_response(self, frequencies: ArrayLike) -> Complex[Array, "*k p m"]:
@@ -246,15 +237,13 @@ def _base(system: LinearSystem) -> StateSpace:
     return system.base if isinstance(system, Improper) else cast(StateSpace, system)
 
 
-def _shape(system: LinearSystem) -> tuple[int, int]:
+def _shape(system: LinearSystem) -> tuple[int, ...]:
     return _base(system).D.shape
 
 
 def _form(system: LinearSystem) -> Realization:
     """The system's matrices, without its delay."""
-    return Realization(
-        *_parts(_base(system)), system.rising if isinstance(system, Improper) else ()
-    )
+    return Realization(*parts(_base(system)), getattr(system, "rising", ()))
 
 
 def _undelayed(system: LinearSystem, sections: int | None = None) -> Realization:
@@ -271,17 +260,15 @@ def _undelayed(system: LinearSystem, sections: int | None = None) -> Realization
     return connections.series(_form(system), line)
 
 
-def _fitting(system: LinearSystem, other: object, size: int) -> StateSpace:
+def _fitting(system: LinearSystem, other: Partner, size: int) -> StateSpace:
     """`other` as a partner for `system`. A number is that times the identity."""
     if isinstance(other, LinearSystem):
         return cast(StateSpace, other)
     if foreign.is_system(other):
         form, dt, _ = foreign.read(other, "other", unspecified=_base(system).dt)
         return _system(form, dt)
-    gain = checks.real(other, "other")
-    gain = (
-        gain * np.eye(size, dtype=gain.dtype) if gain.ndim == 0 else matrices.matrix(gain, "other")
-    )
+    gain = checks.real(cast(ArrayLike, other), "other")
+    gain = matrices.matrix(gain if gain.ndim else gain * np.eye(size, dtype=gain.dtype), "other")
     p, m = gain.shape
     return StateSpace(np.zeros((0, 0)), np.zeros((0, m)), np.zeros((p, 0)), gain)
 
@@ -303,7 +290,7 @@ def _common_dt(one: LinearSystem, other: LinearSystem) -> float | None:
     return first
 
 
-def _parts(system: StateSpace) -> tuple[Array, Array, Array, Array]:
+def parts(system: StateSpace) -> tuple[Array, Array, Array, Array]:
     return system.A, system.B, system.C, system.D
 
 
@@ -313,8 +300,8 @@ def tf(num: ArrayLike, den: ArrayLike, *, dt: float | None = None, delay: float 
     Common factors are kept. If `num` has the higher degree, the result is an `Improper` system,
     which can be connected to others until the whole is proper.
     """
-    num, den = (checks.real(c, name).reshape(-1) for c, name in ((num, "num"), (den, "den")))
-    return _system(companion(num, den, dt is not None), dt, delay)
+    above, below = checks.real(num, "num").ravel(), checks.real(den, "den").ravel()
+    return _system(companion(above, below, dt is not None), dt, delay)
 
 
 def _system(form: Realization, dt: float | None, delay: float = 0, **names: Names) -> StateSpace:

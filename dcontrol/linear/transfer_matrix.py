@@ -1,4 +1,4 @@
-"""The realisation of a matrix of transfer functions, by Gilbert's method for repeated poles.
+"""The realisation of a matrix of transfer functions, by Gilbert's (1963) partial fractions.
 
 Each entry is realised alone. The copies of an unstable or marginal pole that several entries have
 are then split off, and merged to as many states as the rank of their Hankel matrix: the pole's
@@ -11,16 +11,16 @@ mode that they do not see. It gets exactly the roots of that denominator as its 
 
 import functools
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 import scipy.linalg
 from scipy.sparse.csgraph import connected_components
 
+from .balancing import equilibration
 from .companion import companion
 from .connections import Realization, parallel
-from .dense import lapack
-from .frequency import EPS, Matrices, eigenvalues
+from .frequency import EPS, Matrices, balanced, eigenvalues, resolvent
 
 _ROUNDING = 100 * EPS
 """The relative error of a coefficient that has been through a few products and sums."""
@@ -61,27 +61,16 @@ def realize(
     for i, j in np.ndindex(shape):
         written = np.trim_zeros(den[i][j], "f")
         form = companion(num[i][j], written, sampled)
-        form = _balanced(form, sampled)
+        # Scaled by A alone: the entry's gain must not cost its poles their accuracy.
+        proper = Matrices(*map(np.asarray, form[:4]))
+        form = Realization(*balanced(proper, proper.A - sampled * np.eye(len(form.A))), form.rising)
         entries.append(_Entry(i, j, written / written[0], form, eigenvalues(form.A)))
     dynamic = [entry for entry in entries if len(entry.roots)]
     blocks = []
     if len(dynamic) > 1:
-        poles = _Poles(dynamic, shape, sampled)
-        entries = [entry for entry in entries if not len(entry.roots)]
-        rest, blocks = poles.merged()
-        entries += rest
+        remainders, blocks = _Poles(dynamic, shape, sampled).merged()
+        entries = [entry for entry in entries if not len(entry.roots)] + remainders
     return functools.reduce(parallel, [*(_placed(entry, shape) for entry in entries), *blocks])
-
-
-def _balanced(system: Realization, sampled: bool) -> Realization:
-    """Scaled by A alone: the entry's gain must not cost its poles their accuracy."""
-    A, B, C, D, rising = system
-    if not len(A):
-        return system
-    scale = lapack.dgebal(A - sampled * np.eye(len(A)), scale=1)[3]
-    return Realization(
-        A * scale[None] / scale[:, None], B / scale[:, None], C * scale[None], D, rising
-    )
 
 
 def _placed(entry: _Entry, shape: tuple[int, int]) -> Realization:
@@ -93,8 +82,7 @@ def _placed(entry: _Entry, shape: tuple[int, int]) -> Realization:
 
 def _values(system: Realization, points: np.ndarray) -> np.ndarray:
     """The strictly proper part at each point."""
-    A, B, C, *_ = system
-    return np.array([C @ np.linalg.solve(s * np.eye(len(A)) - A, B) for s in points])
+    return np.matmul(system.C, resolvent(system.A, system.B, points))
 
 
 def _conditioning(den: np.ndarray, points: np.ndarray) -> np.ndarray:
@@ -160,24 +148,24 @@ class _Poles:
         hidden = edge if marginal else roots[outwards.argmax()]
         return _Pole(label, place, radius, complex(hidden), stable)
 
-    def _split(self, entry: _Entry, pole: _Pole) -> tuple[Matrices, _Entry]:
+    def _split(self, entry: _Entry, pole: _Pole) -> tuple[Realization, _Entry]:
         """The entry's partial fraction at this pole, and the entry without it."""
 
         def belongs(real: float, imaginary: float) -> bool:
-            nearest = np.abs(self.roots - complex(real, abs(imaginary))).argmin()
+            nearest = np.abs(self.roots - complex(real + self.sampled, abs(imaginary))).argmin()
             return self.labels[nearest] == pole.label
 
         A, B, C, D, rising = entry.system
         shift = np.eye(len(A)) * self.sampled  # Keeps the digits of poles near z = 1.
-        T, Z, k = scipy.linalg.schur(  # pyright: ignore[reportAssignmentType]
-            A - shift, sort=lambda real, imaginary: belongs(real + self.sampled, imaginary)
-        )
+        T, Z, k = cast(tuple, scipy.linalg.schur(A - shift, sort=belongs))
         X = np.zeros((k, len(A) - k))
         if X.size:
             X = scipy.linalg.solve_sylvester(T[:k, :k], -T[k:, k:], -T[:k, k:])
         T, B, C = T + shift, Z.T @ B, C @ Z
-        rest = Realization(T[k:, k:], B[k:], C[:, :k] @ X + C[:, k:], D, rising)
-        return Matrices(T[:k, :k], B[:k] - X @ B[k:], C[:, :k], 0 * D), entry._replace(system=rest)
+        other = Realization(T[k:, k:], B[k:], C[:, :k] @ X + C[:, k:], D, rising)
+        return Realization(T[:k, :k], B[:k] - X @ B[k:], C[:, :k], 0 * D), entry._replace(
+            system=other
+        )
 
     def _near(self, pole: _Pole) -> tuple[np.ndarray, np.ndarray]:
         """Each entry's gain on the circle about the pole, and its denominator's conditioning."""
@@ -187,7 +175,7 @@ class _Poles:
             conditioning[i, j] = _conditioning(den, pole.around).max()
         return gains, conditioning
 
-    def _cancelled(self, pole: _Pole, parts: dict[int, Matrices]) -> int:
+    def _cancelled(self, pole: _Pole, parts: dict[int, Realization]) -> int:
         """The most states at the pole that one entry has in its denominator and does not show."""
         (gains, conditioning), most = self._near(pole), 0
         for k, part in parts.items():
@@ -197,11 +185,11 @@ class _Poles:
             most = max(most, int((sizes <= noise).sum()))
         return most
 
-    def _minimal(self, pole: _Pole, parts: dict[int, Matrices], common: bool) -> Realization:
+    def _minimal(self, pole: _Pole, parts: dict[int, Realization], common: bool) -> Realization:
         """The partial fractions together, reduced by the singular values of their Hankel matrix."""
         placed, holds = [], np.zeros(self.shape, bool)
         for k, part in parts.items():
-            entry = self.entries[k]._replace(system=Realization(*part))
+            entry = self.entries[k]._replace(system=part)
             placed.append(_placed(entry, self.shape))
             holds[entry.row, entry.column] = True
         A, B, C, D, _ = whole = functools.reduce(parallel, placed)
@@ -213,16 +201,21 @@ class _Poles:
         allowed = np.where(gains > 0, _TOLERANCES[1] * gains + 100 * noise, np.inf)
         # Scaling by the entries that hold the pole shows its rank best, and scaling by all keeps
         # the others clear of rounding. If neither is true to every entry, the copies stay.
-        for rows, columns in map(_even_scales, (gains * holds, gains)):
-            sees, reaches = _hankel_factors(Matrices(A, B / columns, C / rows, D), pole, depth)
-            U, sizes, V = np.linalg.svd(sees @ reaches, full_matrices=False)
+        for rows, columns in map(equilibration, (gains * holds, gains)):
+            observability, controllability = _hankel_factors(
+                Matrices(A, B / columns, C / rows, D), pole, depth
+            )
+            U, sizes, V = np.linalg.svd(observability @ controllability, full_matrices=False)
             kept = sizes > np.clip((noise * holds / rows / columns).max(), *_TOLERANCES)
             if kept.sum() > rank:
                 rank, least, best = int(kept.sum()), whole, 1.0
             if kept.sum() < rank or rank == len(A):
                 continue
             roots = np.sqrt(sizes[kept])[None]
-            left, right = (U[:, kept] / roots).T @ sees, reaches @ (V[kept].T / roots)
+            left, right = (
+                (U[:, kept] / roots).T @ observability,
+                controllability @ (V[kept].T / roots),
+            )
             within = left @ (A - shift * np.eye(len(A))) @ right + shift * np.eye(rank)
             reduced = Realization(within, left @ B, C @ right, D)
             error = (np.abs(_values(reduced, pole.around) - exact) / allowed[None]).max()
@@ -241,14 +234,14 @@ class _Poles:
 
     def _merged(self, characteristic: bool) -> tuple[list[_Entry], list[Realization]] | None:
         """None if the common denominator proves too short to be the `characteristic` polynomial."""
-        rest, blocks = list(self.entries), []
+        remainders, blocks = list(self.entries), []
         for label in np.unique(self.labels):
             owners = np.unique(self.owners[self.labels == label]).tolist()
             if len(owners) == 1 or ((pole := self._pole(label)).stable and not characteristic):
                 continue
             parts = {}
             for k in owners:
-                parts[k], rest[k] = self._split(rest[k], pole)
+                parts[k], remainders[k] = self._split(remainders[k], pole)
             block = self._minimal(pole, parts, characteristic)
             if characteristic:
                 hidden = max(len(part.A) for part in parts.values()) - len(block.A)
@@ -257,21 +250,12 @@ class _Poles:
             if hidden < 0:
                 return None
             blocks += [block, *_hidden_modes(pole, hidden, self.shape)]
-        return rest, blocks
+        return remainders, blocks
 
 
-def _even_scales(gains: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Divisors that even out the rows and columns (Sinkhorn), so that units decide no rank."""
-    rows, columns = np.ones((len(gains), 1)), np.ones((1, gains.shape[1]))
-    for _ in range(20):
-        rows = np.where(gains.any(1), (gains / columns).sum(1), 1)[:, None]
-        columns = np.where(gains.any(0), (gains / rows).sum(0), 1)[None]
-    return rows, columns
-
-
-def _hankel_factors(part: Matrices, pole: _Pole, depth: int) -> tuple[np.ndarray, np.ndarray]:
+def _hankel_factors(part: Realization, pole: _Pole, depth: int) -> tuple[np.ndarray, np.ndarray]:
     """The observability and controllability matrices, in the variable (s - place) / radius."""
-    A, B, C, _ = part
+    A, B, C, *_ = part
     shifted = A - pole.place.real * np.eye(len(A))
     if pole.place.imag:  # The same steps, in real arithmetic, for a conjugate pair.
         turn = shifted / pole.place.imag
@@ -287,7 +271,5 @@ def _hidden_modes(pole: _Pole, count: int, shape: tuple[int, int]) -> list[Reali
     """So many states at the pole, which no input reaches and no output sees."""
     real, imaginary = pole.hidden.real, pole.hidden.imag
     A = np.array([[real, imaginary], [-imaginary, real]] if pole.place.imag else [[real]])
-    mode = Realization(
-        A, np.zeros((len(A), shape[1])), np.zeros((shape[0], len(A))), np.zeros(shape)
-    )
-    return [mode] * -(-count // len(A))
+    B, C = np.zeros((len(A), shape[1])), np.zeros((shape[0], len(A)))
+    return [Realization(A, B, C, np.zeros(shape))] * -(-count // len(A))

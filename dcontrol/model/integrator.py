@@ -1,23 +1,22 @@
 """Integrate over one sample, with a fixed number of substeps or as many as accuracy needs.
 
-The adaptive mode doubles the substeps until the result stops changing, and treats derivatives the
-same way. An ordinary step-size controller would not do: at an equilibrium it sees no error, takes
-one long step, and so gives a wrong Jacobian just where stability is judged.
+The adaptive mode doubles the substeps until the result stops changing (Richardson extrapolation),
+and treats derivatives the same way. diffrax's step-size controller would not do: at an equilibrium
+it sees no error, takes one long step, and so gives a wrong Jacobian just where stability is judged.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import jax
-import jax.core
 import jax.numpy as jnp
 from jax import lax
 from jax.custom_derivatives import SymbolicZero
 
-from ..runtime.arrays import Array
+from ..runtime.arrays import Array, Scalar
+from ..runtime.closures import closure_convert
 from ..runtime.registry import stored
-from .schemes import RK4, Field, Rosenbrock, Scheme
+from .schemes import RK4, TSIT5, Field, Rosenbrock, Scheme
 
 Run = Callable[..., Array]
 """(scheme, substeps, *arrays) -> the change in x over the sample, or a derivative of that."""
@@ -26,7 +25,10 @@ Run = Callable[..., Array]
 @stored("Integrator")
 @dataclass(frozen=True)
 class Integrator:
-    """`scheme=None` is RK4, or a Rosenbrock method if stiff. `substeps=None` is adaptive."""
+    """`substeps=None` is adaptive.
+
+    `scheme=None` is then Tsit5, or RK4 in float32, and a Rosenbrock method if stiff; else RK4.
+    """
 
     scheme: Scheme | None = None
     substeps: int | None = None
@@ -35,39 +37,33 @@ class Integrator:
         """The state after `dt`."""
         if self.substeps is not None:
             return x + change(self.scheme or RK4, self.substeps, field, x, dt)
-        closed = jax.make_jaxpr(lambda x: field(x))(x)
+        captured, structure = jax.tree.flatten(closure_convert(field, x))
 
-        def run(scheme: Scheme, substeps: Any, x: Array, *captured: Array) -> Array:
-            def explicit_field(x: Array) -> Array:
-                return jax.core.eval_jaxpr(closed.jaxpr, captured, x)[0]
+        def run(scheme: Scheme, substeps: int | jax.Array, x: Array, *captured: Array) -> Array:
+            return change(scheme, substeps, structure.unflatten(captured), x, dt)
 
-            return change(scheme, substeps, explicit_field, x, dt)
+        # The higher order pays only for the tolerance of float64.
+        explicit = TSIT5 if x.dtype == jnp.float64 else RK4
+        schemes = (explicit, Rosenbrock()) if self.scheme is None else (self.scheme,)
+        return x + _converged(run, schemes, jnp.asarray)(x, *captured)
 
-        schemes = (RK4, Rosenbrock()) if self.scheme is None else (self.scheme,)
-        return x + _converged(run, schemes, jnp.asarray)(x, *closed.consts)
 
-
-def change(scheme: Scheme, substeps: Any, field: Field, x: Array, dt: float) -> Array:
+def change(scheme: Scheme, substeps: int | Array, field: Field, x: Array, dt: float) -> Array:
     """The change in x over `dt`. It is summed apart from x, which may be far larger."""
-    if isinstance(substeps, int):
-        h = dt / substeps
-        if substeps == 1:
-            return scheme.change(field, x, h)
-        return lax.scan(
-            lambda total, _: (total + scheme.change(field, x + total, h), None),
-            jnp.zeros_like(x),
-            length=substeps,
-        )[0]
-    step = dt / substeps.astype(x.dtype)
-    return lax.fori_loop(
-        0,
-        substeps,
-        lambda _, total: total + scheme.change(field, x + total, step),
-        jnp.zeros_like(x),
-    )
+    x, is_fixed = jnp.asarray(x), isinstance(substeps, int)
+    h = dt / (substeps if is_fixed else jnp.astype(substeps, x.dtype))
+    if is_fixed and substeps == 1:
+        return scheme.change(field, x, h)
+
+    def step(total: jax.Array) -> jax.Array:
+        return total + scheme.change(field, x + total, h)
+
+    if isinstance(substeps, int):  # A loop with no counter, which the compiler can enter.
+        return lax.scan(lambda total, _: (step(total), None), jnp.zeros_like(x), length=substeps)[0]
+    return lax.fori_loop(0, substeps, lambda _, total: step(total), jnp.zeros_like(x))
 
 
-def _converged(run: Run, schemes: tuple[Scheme, ...], base: Callable[[Array], Any]) -> Run:
+def _converged(run: Run, schemes: tuple[Scheme, ...], base: Callable[[Array], Scalar]) -> Run:
     """The limit of `run` for many substeps. The result gets added to `base(x)`."""
 
     @jax.custom_jvp
@@ -78,17 +74,19 @@ def _converged(run: Run, schemes: tuple[Scheme, ...], base: Callable[[Array], An
         for scheme in schemes:
             # A failed last resort must not pass for a result; a kink merely slows convergence.
             slack = 1e3 if scheme is not schemes[0] else jnp.inf
-            value, change, excess = _refine(run, scheme, args, best, base(args[0]), done)
+            # Before a fallback, 128 steps of order 5 cost about what 256 of order 4 do.
+            most = 4096 if scheme.order <= 2 else 128 if scheme is TSIT5 else 256
+            value, change, excess = _refine(run, scheme, most, args, best, base(args[0]), done)
             better = ~done & (change < error) & (excess < slack)
             best, error = jnp.where(better, value, best), jnp.where(better, change, error)
             done |= excess <= 1
         return best
 
-    def jvp(args: tuple[Array, ...], tangents: tuple[Any, ...]) -> tuple[Array, Array]:
+    def jvp(args: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[Array, Array]:
         moving = [i for i, t in enumerate(tangents) if not isinstance(t, SymbolicZero)]
         moving = [i for i in moving if jnp.issubdtype(tangents[i].dtype, jnp.floating)]
 
-        def sensitivity(scheme: Scheme, substeps: Any, *args: Array) -> Array:
+        def sensitivity(scheme: Scheme, substeps: int | jax.Array, *args: Array) -> Array:
             def of(*args: Array) -> Array:
                 return run(scheme, substeps, *args).ravel()
 
@@ -105,12 +103,17 @@ def _converged(run: Run, schemes: tuple[Scheme, ...], base: Callable[[Array], An
 
 
 def _refine(
-    run: Run, scheme: Scheme, args: tuple[Array, ...], like: Array, base: Any, skip: Array
-) -> tuple[Array, Array, Array]:
+    run: Run,
+    scheme: Scheme,
+    most: int,
+    args: Sequence[Array],
+    like: Array,
+    base: Scalar,
+    skip: Array,
+) -> tuple[Array, ...]:
     """The extrapolated result, its last change, and that change over the tolerance."""
     eps = float(jnp.finfo(like.dtype).eps)
     relative, floor = max(1e-7, 100 * eps), max(1e-13, eps)
-    most = 256 if scheme.order > 2 else 4096
 
     def double(state: tuple[Array, ...]) -> tuple[Array, ...]:
         substeps, old, *_ = state
@@ -126,8 +129,5 @@ def _refine(
 
     unknown, inf = jnp.full_like(like, jnp.nan), jnp.array(jnp.inf, like.dtype)
     hopeless = skip | ~jnp.isfinite(args[0]).all()
-    return lax.while_loop(
-        lambda state: ~hopeless & (state[0] <= most) & (state[4] > 1),
-        double,
-        (jnp.array(1), unknown, unknown, inf, inf),
-    )[2:]
+    start = (jnp.array(1), unknown, unknown, inf, inf)
+    return lax.while_loop(lambda s: ~hopeless & (s[0] <= most) & (s[4] > 1), double, start)[2:]

@@ -3,42 +3,49 @@
 import dataclasses
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Protocol, cast
 
+import diffrax
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optimistix
 from jax import lax
 
 from ..errors import InputError
 from ..linear.dense import hold_integral
-from ..runtime.arrays import Array
+from ..linear.factors import unpivoted_inverse
+from ..runtime.arrays import Array, Scalar
 from ..runtime.registry import stored
 
-Field = Callable[[Array], Array]
+Field = Callable[[jax.Array], Array]
 
 
 class Scheme(Protocol):
     @property
     def order(self) -> int: ...
 
-    def change(self, field: Field, x: Array, h: Any) -> Array: ...
+    def change(self, field: Field, x: jax.Array, h: Scalar) -> Array: ...
 
 
-def _combine(weights: tuple[float, ...], terms: list[Array]) -> Any:
-    return sum(w * term for w, term in zip(weights, terms, strict=False) if w)
+def _combine(weights: tuple[float, ...], terms: list[Array]) -> Array:
+    return cast(Array, sum(w * term for w, term in zip(weights, terms, strict=False) if w))
 
 
 @stored("Explicit")
 @dataclass(frozen=True)
 class Explicit:
-    """An explicit Runge-Kutta method, unrolled from its tableau."""
+    """An explicit Runge-Kutta method, unrolled from its tableau.
+
+    diffrax's own `step` loops over the stages with Equinox's operations, which the compiler cannot
+    turn into scalars.
+    """
 
     stages: tuple[tuple[float, ...], ...]
     weights: tuple[float, ...]
     order: int
 
-    def change(self, field: Field, x: Array, h: Any) -> Array:
+    def change(self, field: Field, x: jax.Array, h: Scalar) -> Array:
         slopes = [field(x)]
         for row in self.stages[: np.flatnonzero(self.weights)[-1]]:
             slopes.append(field(x + h * _combine(row, slopes)))
@@ -47,16 +54,20 @@ class Explicit:
 
 EULER = Explicit((), (1.0,), order=1)
 RK4 = Explicit(((0.5,), (0, 0.5), (0, 0, 1)), (1 / 6, 1 / 3, 1 / 3, 1 / 6), order=4)
+"""The classical method, which diffrax lacks."""
 
 
 @stored("Rosenbrock")
 @dataclass(frozen=True)
 class Rosenbrock:
-    """Rodas3 (Sandu and others, 1997): L-stable, with one matrix inverse and no iteration."""
+    """Rodas3 (Sandu and others, 1997): L-stable, with one matrix inverse and no iteration.
+
+    diffrax has no Rosenbrock method: its stiff solvers run Newton's method at each stage.
+    """
 
     order: int = 3
 
-    def change(self, field: Field, x: Array, h: Any) -> Array:
+    def change(self, field: Field, x: jax.Array, h: Scalar) -> Array:
         inverse, sign = _inverse(np.eye(len(x), dtype=x.dtype) * (2 / h) - _jacobian(field, x))
         slope = field(x)
         k1 = inverse @ slope
@@ -70,30 +81,18 @@ class Rosenbrock:
 _UNROLLED = 6
 
 
-def _jacobian(field: Field, x: Array) -> Array:
+def _jacobian(field: Field, x: jax.Array) -> Array:
     if len(x) > _UNROLLED:
         return jax.jacfwd(field)(x)
     _, linear = jax.linearize(field, x)
     return jnp.stack([linear(column) for column in np.eye(len(x), dtype=x.dtype)], axis=1)
 
 
-def _inverse(matrix: Array) -> tuple[Array, Any]:
-    """The inverse, and the determinant's sign.
-
-    For few states, Gauss-Jordan row by row, which the compiler turns into scalars.
-    It needs no pivoting: the diagonal dominates as h shrinks, and the error check sets h.
-    """
-    size = len(matrix)
-    if size > _UNROLLED:
+def _inverse(matrix: Array) -> tuple[Array, Scalar]:
+    """The inverse, and the determinant's sign."""
+    if len(matrix) > _UNROLLED:
         return jnp.linalg.inv(matrix), jnp.linalg.slogdet(lax.stop_gradient(matrix))[0]
-    eye = np.eye(size, dtype=matrix.dtype)
-    rows = [jnp.concatenate([row, unit]) for row, unit in zip(matrix, eye, strict=True)]
-    sign = 1
-    for k in range(size):
-        sign = sign * jnp.sign(rows[k][k])
-        pivot = rows[k] * (1 / rows[k][k])
-        rows = [pivot if i == k else row - row[k] * pivot for i, row in enumerate(rows)]
-    return jnp.stack([row[size:] for row in rows]), sign
+    return unpivoted_inverse(matrix)  # The diagonal dominates as h shrinks; the error check sets h.
 
 
 @dataclass(frozen=True)
@@ -106,23 +105,20 @@ class Exponential:
 
     order: int = 2
 
-    def change(self, field: Field, x: Array, h: Any) -> Array:
+    def change(self, field: Field, x: jax.Array, h: Scalar) -> Array:
         return hold_integral(lax.stop_gradient(jax.jacfwd(field)(x)), h) @ field(x)
 
 
 @dataclass(frozen=True)
-class Stepped:
+class Diffrax:
     """Any other diffrax solver, started afresh at each step because the input has jumped."""
 
-    solver: Any
+    solver: diffrax.AbstractSolver
     order: int
 
-    def change(self, field: Field, x: Array, h: Any) -> Array:
-        import diffrax
-        import optimistix
-
+    def change(self, field: Field, x: jax.Array, h: Scalar) -> Array:
         solver, y = self.solver, x
-        term: Any = diffrax.ODETerm(lambda t, y, _: field(y))
+        term = diffrax.ODETerm(lambda t, y, _: field(y))
         if isinstance(solver, diffrax.SemiImplicitEuler):
             half = len(x) // 2
             y = (x[:half], x[half:])
@@ -137,16 +133,14 @@ class Stepped:
             finder = optimistix.Newton(rtol=tolerance, atol=tolerance)
             solver = dataclasses.replace(solver, root_finder=finder)
         start, end = jnp.zeros((), x.dtype), jnp.asarray(h, x.dtype)
-        state = solver.init(term, start, end, y, None)
-        y, *_, result = solver.step(term, start, end, y, None, state, made_jump=True)
+        problem: tuple = (term, start, end, y, None)
+        y, *_, result = solver.step(*problem, solver.init(*problem), made_jump=True)
         after = jnp.concatenate(jax.tree.leaves(y))
         return jnp.where(result == diffrax.RESULTS.successful, after - x, jnp.nan)
 
 
-def from_diffrax(solver: Any) -> Scheme:
+def from_diffrax(solver: diffrax.AbstractSolver) -> Scheme:
     """The scheme for a diffrax solver."""
-    import diffrax  # Slow to import, and whoever passes a solver has paid for that already.
-
     if not isinstance(solver, diffrax.AbstractSolver):
         raise InputError(
             f"`solver` must be a diffrax solver, such as diffrax.Tsit5(), not {solver!r}."
@@ -155,9 +149,13 @@ def from_diffrax(solver: Any) -> Scheme:
     if isinstance(solver, diffrax.Euler):
         return EULER
     if isinstance(solver, diffrax.AbstractERK):
-        tableau: Any = solver.tableau
+        tableau = cast(diffrax.ButcherTableau, solver.tableau)
         stages = tuple(tuple(map(float, row)) for row in tableau.a_lower)
         return Explicit(stages, tuple(map(float, tableau.b_sol)), order)
     if isinstance(solver, diffrax.AbstractRungeKutta):
         solver = dataclasses.replace(solver, scan_kind="bounded")  # Allows forward mode.
-    return Stepped(solver, order)
+    return Diffrax(solver, order)
+
+
+TSIT5 = from_diffrax(diffrax.Tsit5())
+"""Tsitouras (2011), of order 5."""

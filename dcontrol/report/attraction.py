@@ -1,7 +1,7 @@
 """The samples of a region of attraction, and the ellipsoid in which all of them converged."""
 
 import os
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 from matplotlib.figure import Figure
@@ -12,7 +12,9 @@ from ..runtime import checks
 from .figures import BLUE, ORANGE, finished, literal, new_figure
 
 
-def plot_region(region: Region, states: Any, path: str | os.PathLike | None) -> Figure:
+def plot_region(
+    region: Region, states: Sequence[str] | None, path: str | os.PathLike | None
+) -> Figure:
     if not len(region.points):
         raise InputError("The region of attraction is empty: the loop is not stable.")
     checks.known(states or (), region.states, "states")
@@ -36,8 +38,7 @@ def plot_region(region: Region, states: Any, path: str | os.PathLike | None) -> 
     else:
         axes.axvspan(*(region.centre[0] + root[0, 0] * np.array([-1, 1])), color=BLUE, alpha=0.1)
     projected = ", projected" * (len(region.states) > 2)
-    axes.set(
-        xlabel=literal(region.states[shown[0]]), title=f"Region of attraction (sampled{projected})"
-    )
+    axes.set_xlabel(literal(region.states[shown[0]]))
+    axes.set_title(f"Region of attraction (sampled{projected})")
     figure.legend(loc="outside lower center", ncols=3, markerscale=3)
     return finished(figure, path)

@@ -1,9 +1,9 @@
 """Bode and Nyquist plots with the margins marked, and the map of the closed-loop poles."""
 
 import os
-from typing import Any
 
 import numpy as np
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.patches import Circle
 
@@ -11,27 +11,28 @@ from ..analysis.margins.channel import Channel
 from ..analysis.margins.linear_loop import LinearLoop
 from ..analysis.margins.result import Margins
 from ..errors import InputError
-from ..linear.frequency import between
+from ..linear.frequency import with_midpoints
 from .figures import BLUE, GREEN, GREY, ORANGE, finished, literal, new_figure
 
 
 def _curve(loop: LinearLoop, index: int) -> tuple[np.ndarray, np.ndarray]:
     """Frequencies that span the poles and the crossings, and the open loop at them."""
     opened, channel = loop.opened(index), loop.inputs[index]
-    assert opened.base is not None
     crossings = np.array([c.frequency for c in (*channel.gain_crossings, *channel.phase_crossings)])
     crossings = crossings if loop.dt is None else np.tan(crossings * loop.dt / 2)
-    marks = np.concatenate([(opened.half or opened.base).landmarks, crossings])
+    marks = np.concatenate([(opened.G or opened.base).corner_frequencies, crossings])
     marks = marks[(marks > 1e-12) & (marks < (1e12 if loop.dt is None else 1e3))]
     marks = marks if len(marks) else np.ones(1)
     top = min(10 * marks.max(), loop.valid_to) if loop.dt is None else 300
-    finer = between(between(marks))  # The phase of a long delay turns once between two marks.
+    finer = with_midpoints(
+        with_midpoints(marks)
+    )  # The phase of a long delay turns once between two marks.
     v = np.unique([*np.geomspace(min(marks.min(), top) / 20, top, 1500), *finer[finer < top]])
     with np.errstate(all="ignore"):
-        return opened.base.frequency(v), opened.with_noise(v)[0]
+        return opened.base.frequency(v), opened.with_error(v)[0]
 
 
-def _bode(gain: Any, phase: Any, w: np.ndarray, L: np.ndarray, channel: Channel) -> None:
+def _bode(gain: Axes, phase: Axes, w: np.ndarray, L: np.ndarray, channel: Channel) -> None:
     degrees = np.degrees(np.unwrap(np.angle(L)))
     degrees -= 360 * np.round((degrees[np.argmin(np.abs(1 + L))] + 180) / 360)
     gain.semilogx(w, 20 * np.log10(np.abs(L) + 1e-15), color=BLUE)
@@ -52,14 +53,13 @@ def _bode(gain: Any, phase: Any, w: np.ndarray, L: np.ndarray, channel: Channel)
     phase.set(ylabel="phase (deg)", xlabel="frequency (rad/s)")
 
 
-def _label(axes: Any, text: str, x: float, y: float, w: np.ndarray) -> None:
+def _label(axes: Axes, text: str, x: float, y: float, w: np.ndarray) -> None:
     shift, side = (-5, "right") if x > w[-1] / 5 else (5, "left")
-    backing = {"facecolor": "white", "edgecolor": "none", "alpha": 0.8, "pad": 1}
-    place = {"textcoords": "offset points", "ha": side, "va": "center"}
-    axes.annotate(text, (x, y), (shift, 0), bbox=backing, **place)
+    box = {"facecolor": "white", "edgecolor": "none", "alpha": 0.8, "pad": 1}
+    axes.annotate(text, (x, y), (shift, 0), "data", "offset points", ha=side, va="center", bbox=box)
 
 
-def _nyquist(axes: Any, L: np.ndarray, channel: Channel) -> None:
+def _nyquist(axes: Axes, L: np.ndarray, channel: Channel) -> None:
     axes.plot(np.real(L), np.imag(L), color=BLUE)
     axes.plot(np.real(L), -np.imag(L), color=BLUE, linestyle="--", linewidth=0.8)
     axes.add_patch(Circle((0, 0), 1, fill=False, color=GREY, linestyle=":"))
@@ -79,7 +79,7 @@ def _nyquist(axes: Any, L: np.ndarray, channel: Channel) -> None:
     axes.set(xlabel="real", ylabel="imaginary")
 
 
-def _pole_map(axes: Any, loop: LinearLoop) -> None:
+def _pole_map(axes: Axes, loop: LinearLoop) -> None:
     poles = loop.poles[np.abs(loop.poles) < loop.valid_to]
     if loop.dt is None:
         axes.axvline(0, color=GREY)

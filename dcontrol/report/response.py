@@ -1,10 +1,9 @@
 """The states and inputs of simulated episodes, against time."""
 
 import os
-from typing import Any
 
 import numpy as np
-from matplotlib.figure import Figure
+from matplotlib.figure import Figure, FigureBase
 
 from ..model.signals import wrap
 from ..simulation.simulate import Trajectory
@@ -20,7 +19,9 @@ def panels(trajectory: Trajectory) -> int:
     return min(len(signals.states), _MOST_STATES) + min(len(signals.inputs), _MOST_INPUTS)
 
 
-def draw_response(figure: Any, trajectory: Trajectory, goals: Any = None) -> None:
+def draw_response(
+    figure: FigureBase, trajectory: Trajectory, goals: np.ndarray | None = None
+) -> None:
     """One panel for each signal. `goals` has a state for each episode."""
     signals, t = trajectory.signals, np.asarray(trajectory.t)
     x, u = (
@@ -39,9 +40,7 @@ def draw_response(figure: Any, trajectory: Trajectory, goals: Any = None) -> Non
         for goal in () if goals is None else np.unique(goals[:, i].round(9)):
             axes[i].axhline(goal, color=GREY, linewidth=0.7, linestyle=":")
     for i, panel in enumerate(axes[len(states) :]):
-        panel.step(
-            t, np.concatenate([u[:, :, i], u[:, -1:, i]], 1).T, where="post", color=ORANGE, **style
-        )
+        panel.step(t, np.vstack([u[:, :, i].T, u[:, -1, i]]), where="post", color=ORANGE, **style)
         panel.set_ylabel(literal(signals.inputs[i]))
     axes[-1].set_xlabel("time (s)")
     hidden = len(signals.states) + len(signals.inputs) - len(axes)

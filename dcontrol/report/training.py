@@ -1,17 +1,16 @@
 """The curves of a training run, beside its policy's response."""
 
 import os
-from typing import Any
 
 import numpy as np
-from matplotlib.figure import Figure
+from matplotlib.figure import Figure, FigureBase
 
 from ..training.run import Run
 from .figures import BLUE, finished, new_figure
 from .response import draw_response, panels
 
 
-def draw_history(figure: Any, history: dict[str, np.ndarray]) -> None:
+def draw_history(figure: FigureBase, history: dict[str, np.ndarray]) -> None:
     curves = {"mean cost": history["cost"], "settled (%)": 100 * history["settled"]}
     if np.isfinite(history["prediction_error"]).any():
         curves["cost prediction error\n(1 = guessing no change)"] = history["prediction_error"]

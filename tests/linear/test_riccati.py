@@ -154,9 +154,9 @@ def test_the_gradient_holds_no_array_larger_than_a_few_matrices():
     assert compiled.memory_analysis().temp_size_in_bytes < 100 * 4 * n**2
 
 
-def test_a_size_that_is_called_often_is_compiled_and_agrees(monkeypatch):
-    before = dc.dare(*problem(2, 2))
-    monkeypatch.setattr("dcontrol.linear.tiered._CALLS", 0)
-    after = dc.dare(*problem(2, 2))
-    assert isinstance(after.P, np.ndarray)
-    assert error(after.P, before.P) < 1e-13
+@pytest.mark.parametrize(
+    ("solve", "arguments"),
+    [(lambda *parts: dc.dare(*parts).P, problem(2, 2)), (dc.dlyap, (problem(2, 2)[0], np.eye(2)))],
+)
+def test_a_result_does_not_depend_on_how_often_it_was_asked_for(solve, arguments):
+    assert len({solve(*arguments).tobytes() for _ in range(2100)}) == 1

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...linear.frequency import EPS, Response, between, peak
+from ...linear.frequency import EPS, Response, peak, whole_axis
 
 _SMALLEST_FACTOR = 1e-10
 """A gain limit below this is an integrator's 0, blurred by rounding."""
@@ -41,39 +41,37 @@ class Channel:
     phase_crossings: tuple[PhaseCrossing, ...]
 
 
-class Opened:
+class OpenLoop:
     """One loop, by its transfer L and by G = 1 / (1 + L) - 1/2, whose poles are the closed loop's.
 
-    L is evaluated directly where it is known: a tiny L cannot be recovered from G.
+    L is evaluated directly where it is known: a tiny L cannot be recovered from G. There is no G
+    for a loop that has no solution.
     """
 
-    def __init__(self, half: Response | None, loop: Response | None = None) -> None:
-        self.half, self.loop = half, loop
-        self.base = loop or half
-        if loop is None and half is not None:
-            self._rest = half.plus(-0.5)
+    def __init__(self, G: Response | None, L: Response | None) -> None:
+        base = L or G
+        assert base is not None
+        self.G, self.L, self.base = G, L, base
+        self._evaluated = L or base.plus(-0.5)
 
-    def with_noise(self, v: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def with_error(self, v: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """L, and a bound on its relative rounding error."""
-        value, size = (a[:, 0, 0] for a in (self.loop or self._rest).with_noise(v))
+        value, size = (a[:, 0, 0] for a in self._evaluated.with_term_sizes(v))
         noise = 50 * EPS * size / (np.abs(value) + 1e-300)
-        if self.loop is not None:
+        if self.L is not None:
             return value, noise
         sensitivity = np.where(value == -1, 1e-100, 1 + value)
         return -value / sensitivity, noise + 50 * EPS * (1 + size) / np.abs(sensitivity)
 
-
-def _proposals(opened: Opened) -> np.ndarray:
-    """Values of v that include all where L is real or of size 1."""
-    assert opened.base is not None
-    try:
-        if opened.half is None:
-            found = opened.base.real_frequencies(), opened.base.level_frequencies(1.0)
-        else:  # |L| = 1 exactly where G is imaginary.
-            found = opened.half.real_frequencies(), opened.half.imaginary_frequencies()
-    except np.linalg.LinAlgError:  # A closed-loop pole at exactly z = -1.
-        return np.zeros(0)
-    return np.concatenate(found)
+    def candidates(self) -> np.ndarray:
+        """Values of v that include all where L is real or of size 1."""
+        try:
+            if self.G is None:
+                return np.append(self.base.real_frequencies(), self.base.level_frequencies(1.0))
+            # |L| = 1 exactly where G is imaginary.
+            return np.append(self.G.real_frequencies(), self.G.imaginary_frequencies())
+        except np.linalg.LinAlgError:  # A closed-loop pole at exactly z = -1.
+            return np.zeros(0)
 
 
 def _signs(L: np.ndarray) -> np.ndarray:
@@ -82,17 +80,16 @@ def _signs(L: np.ndarray) -> np.ndarray:
     return np.array([np.imag(L) / (size + 1e-300), (size - 1) / (size + 1)])
 
 
-def _refine(opened: Opened, kind: np.ndarray, ends: np.ndarray, values: np.ndarray) -> np.ndarray:
+def _refine(loop: OpenLoop, kind: np.ndarray, ends: np.ndarray, values: np.ndarray) -> np.ndarray:
     """L's arguments and values at the sign changes between `ends`, narrowed all at once."""
     sections, rows = np.linspace(0, 1, 9), np.arange(len(kind))
     for _ in range(40):
-        wide = (ends[:, 1] > ends[:, 0] * (1 + 1e-13)) & (
-            np.abs(values[:, 1] / values[:, 0] - 1) > 1e-5
-        )
+        wide = ends[:, 1] > ends[:, 0] * (1 + 1e-13)
+        wide &= np.abs(values[:, 1] / values[:, 0] - 1) > 1e-5
         if not wide.any():
             break
         grid = ends[wide, :1] * (ends[wide, 1:] / ends[wide, :1]) ** sections[None]
-        L = opened.with_noise(grid.ravel())[0].reshape(grid.shape)
+        L = loop.with_error(grid.ravel())[0].reshape(grid.shape)
         L[:, [0, -1]], own = values[wide], rows[: len(grid)]
         positive = _signs(L)[kind[wide], own] > 0
         first = np.argmax(positive != positive[:, :1], axis=1)[:, None] + np.array([[-1, 0]])
@@ -104,16 +101,14 @@ def _refine(opened: Opened, kind: np.ndarray, ends: np.ndarray, values: np.ndarr
     return np.array([(ends * blend).sum(1), np.where(jumped, np.nan, (values * blend).sum(1))])
 
 
-def channel(opened: Opened, name: str, stable: bool, up_to: float = np.inf) -> Channel:
+def channel(loop: OpenLoop, name: str, stable: bool, up_to: float = np.inf) -> Channel:
     """Every crossing of the loop up to the frequency `up_to`, and the margins that follow."""
-    base = opened.base
-    assert base is not None
-    proposed = _proposals(opened)
-    marks = [base.landmarks, proposed * (1 - 1e-9), proposed * (1 + 1e-9)]
-    if opened.loop is not None and opened.half is not None:
-        marks.append(opened.half.landmarks)
-    v = np.concatenate([[0], between(np.concatenate(marks)), [np.inf]])
-    L, noise = opened.with_noise(v)
+    base, proposed = loop.base, loop.candidates()
+    marks = [base.corner_frequencies, proposed * (1 - 1e-9), proposed * (1 + 1e-9)]
+    if loop.L is not None and loop.G is not None:
+        marks.append(loop.G.corner_frequencies)
+    v = whole_axis(np.concatenate(marks))
+    L, noise = loop.with_error(v)
 
     signs = _signs(L[1:-1])
     kinds, places = [], []
@@ -127,14 +122,13 @@ def channel(opened: Opened, name: str, stable: bool, up_to: float = np.inf) -> C
         places += pairs
     found = []
     if places:
-        at, values = _refine(opened, np.array(kinds), v[places], L[places])
+        at, values = _refine(loop, np.array(kinds), v[places], L[places])
         found = list(zip(kinds, base.frequency(at.real).tolist(), values.tolist(), strict=True))
     for i in (0, -1):
         if noise[i] < 1e-3 and abs(L[i].imag) <= 1e-6 * abs(L[i].real):  # Not on a pole.
             frequency, value = float(base.frequency(v[i])), complex(L[i].real)
-            found += [(0, frequency, value)] + [(1, frequency, value)] * (
-                abs(abs(value) - 1) < 1e-11
-            )
+            is_unit = abs(abs(value) - 1) < 1e-11
+            found += [(0, frequency, value)] + [(1, frequency, value)] * is_unit
     found = sorted((c for c in found if c[1] <= up_to or c[1] == np.inf), key=lambda c: c[1])
 
     gains = tuple(
@@ -143,19 +137,17 @@ def channel(opened: Opened, name: str, stable: bool, up_to: float = np.inf) -> C
         if not kind and -1 / _SMALLEST_FACTOR < value.real < 0
     )
     phases = tuple(_phase(value, f) for kind, f, value in found if kind and value == value)
-    if not stable or opened.half is None:
+    if not stable or loop.G is None:
         return Channel(name, (1.0, 1.0), 0.0, 0.0, 0.0, math.nan, gains, phases)
     low = max((g.factor for g in gains if g.factor < 1), default=0.0)
     high = min((g.factor for g in gains if g.factor > 1), default=math.inf)
     delay = min((p.delay for p in phases), default=math.inf)
     if abs(L[-1]) >= 1:  # The least delay there is turns such a loop's sign.
         delay = min(delay, base.dt or 0.0)
-    height, place = peak(opened.half, (v, np.abs((1 - L) / (1 + L)) / 2))
+    height, place = peak(loop.G, (v, np.abs((1 - L) / (1 + L)) / 2))
     phase = min((abs(p.phase_deg) for p in phases), default=math.inf)
-    disk = 1 / height if height else math.inf
-    return Channel(
-        name, (low, high), phase, delay, disk, float(base.frequency(place)), gains, phases
-    )
+    disk, disk_frequency = 1 / height if height else math.inf, float(base.frequency(place))
+    return Channel(name, (low, high), phase, delay, disk, disk_frequency, gains, phases)
 
 
 def _phase(value: complex, frequency: float) -> PhaseCrossing:

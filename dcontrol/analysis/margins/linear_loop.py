@@ -8,10 +8,10 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from ...errors import InputError
-from ...linear.frequency import Matrices, Response, between, largest_gain, less_identity
-from ...linear.large import MOST_CORE_STATES, Delayed, Dense, LargeResponse, LargeSystem
+from ...linear.frequency import Matrices, Response, largest_gain, less_identity, with_midpoints
+from ...linear.large import MOST_CORE_STATES, Delayed, LargeResponse, LargeSystem
 from ...linear.statespace import StateSpace
-from .channel import Channel, Opened, channel
+from .channel import Channel, OpenLoop, channel
 from .disk import multiloop_disk
 
 _MOST_STATES = 6500
@@ -48,8 +48,8 @@ class LinearLoop:
     """The open loop, where the user gave one."""
     valid_to: float = math.inf
     """The frequency up to which a rational model of a true delay is exact."""
-    endless: bool = False
-    """Whether a true delay and a feedthrough of 1 or more make endless unstable poles."""
+    unstable_chain: bool = False
+    """Whether a true delay and a feedthrough of 1 or more make infinitely many unstable poles."""
     parts: Callable[[], Iterable["LinearLoop"]] | None = field(default=None, repr=False)
     """Where the outputs are too many for `closed`: the same loop, for a few of them at a time."""
 
@@ -59,10 +59,10 @@ class LinearLoop:
             return None
         check_order(len(self.closed.A))
         large = LargeSystem.of(self.closed, self.dt)
-        check_order(len(self.closed.A), dense=large is None or isinstance(large.form, Dense))
+        check_order(len(self.closed.A), dense=not isinstance(large, Delayed))
         return large
 
-    def half(self, signals: Sequence[int]) -> Response:
+    def shifted_sensitivity(self, signals: Sequence[int]) -> Response:
         """S - I/2 for these signals."""
         assert self.closed is not None
         if self._large is not None:
@@ -73,11 +73,11 @@ class LinearLoop:
 
     @functools.cached_property
     def _at_inputs(self) -> Response:
-        return self.half(list(range(len(self.input_names))))
+        return self.shifted_sensitivity(list(range(len(self.input_names))))
 
     @property
-    def _modes(self) -> Response | Dense | Delayed:
-        return self._at_inputs if self._large is None else self._large.form
+    def _modes(self) -> Response:
+        return self._large or self._at_inputs
 
     @functools.cached_property
     def poles(self) -> np.ndarray:
@@ -87,9 +87,7 @@ class LinearLoop:
 
     @functools.cached_property
     def stable(self) -> bool:
-        if self.closed is None or self.endless:
-            return False
-        return self._modes.stable
+        return self.closed is not None and not self.unstable_chain and self._modes.stable
 
     @functools.cached_property
     def spectral_radius(self) -> float:
@@ -99,13 +97,13 @@ class LinearLoop:
             return math.exp(min(np.real(self.poles).max(), 700))
         return float(np.abs(self.poles).max())
 
-    def opened(self, signal: int) -> Opened:
+    def opened(self, signal: int) -> OpenLoop:
         """The loop opened at one signal."""
         alone = len(self.input_names) == 1 and signal == 0
         if self.closed is None:
-            return Opened(None, self.loop)
-        half = self._at_inputs if alone else self.half([signal])
-        return Opened(half, self.loop if alone and self._large is None else None)
+            return OpenLoop(None, self.loop)
+        G = self._at_inputs if alone else self.shifted_sensitivity([signal])
+        return OpenLoop(G, self.loop if alone and self._large is None else None)
 
     def _channels(self, names: tuple[str, ...], first: int) -> tuple[Channel, ...]:
         if self.closed is None and len(names) > 1:
@@ -167,7 +165,7 @@ def _with_true_delay(system: StateSpace, names: tuple[str, ...]) -> LinearLoop:
 
     Beyond that band neither the delay nor the all-pass can bring the loop to a margin.
     """
-    rational = Response.of(system.A, system.B, system.C, system.D, None)
+    rational = Response(less_identity(system.A, system.B, system.C, system.D, None), None)
     through = float(np.abs(np.linalg.eigvals(rational.system.D)).max())
     band = 8 / system.delay
     while True:
@@ -178,8 +176,8 @@ def _with_true_delay(system: StateSpace, names: tuple[str, ...]) -> LinearLoop:
                 "many times to follow. Remove the dynamics that fast, or sample the loop."
             )
         found = _closed(system.absorb_delay(sections=sections), names)
-        found = replace(found, valid_to=band, endless=through >= 1)
-        if found.endless:
+        found = replace(found, valid_to=band, unstable_chain=through >= 1)
+        if found.unstable_chain:
             return found
         level = 1.0
         if found.stable:
@@ -190,7 +188,7 @@ def _with_true_delay(system: StateSpace, names: tuple[str, ...]) -> LinearLoop:
             return found
         level = max(level, float(largest_gain(rational.system.D[None])[0]), 1e-9) * (1 + 1e-5)
         edges = np.sort(rational.level_frequencies(level))
-        inside = largest_gain(rational(between(edges)))[:-1:2] > level
+        inside = largest_gain(rational(with_midpoints(edges)))[:-1:2] > level
         needed = edges[inside].max(initial=0)
         if needed <= band:
             return found

@@ -2,17 +2,21 @@
 
 import math
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from ...errors import MarginError
 from ...model.trim import Equilibrium
 from ...runtime import checks
+from ...runtime.arrays import Array, Scalar
 from .channel import Channel
 from .linear_loop import LinearLoop
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 REQUIREMENTS = ("gain_db", "phase_deg", "delay", "disk", "fast_mode_radius")
 
@@ -28,7 +32,7 @@ class Case:
     equilibrium: Equilibrium | None = None
     offset: np.ndarray | None = None
     fast_mode_radius: float = 0.0
-    params: dict[str, Any] | None = None
+    params: Mapping[str, Array] | None = None
     saturated: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
     objection: str | None = None
@@ -72,10 +76,10 @@ MEASURES: dict[str, Callable[[Case], float]] = {
 class Shortfall(NamedTuple):
     name: str
     message: str
-    params: dict[str, Any] | None = None
+    params: Mapping[str, Array] | None = None
 
 
-def checked(requirements: Any) -> dict[str, float]:
+def checked(requirements: Mapping[str, Scalar | None]) -> dict[str, float]:
     """The requirements that are set, as numbers."""
     checks.known(requirements, REQUIREMENTS, "require")
     return {k: checks.number(v, k, zero=True) for k, v in requirements.items() if v is not None}
@@ -91,9 +95,9 @@ class Margins:
         phase_deg, delay: the least phase shift, and added delay in seconds, that destabilise.
         disk: the balanced disk margin, for all inputs varying at once.
         inputs, outputs: a `Channel` for each signal, with every crossing.
-        equilibrium, offset: where the loop rests, and that state less the goal.
+        equilibrium, offset: the loop's equilibrium, and that state less the goal.
         worst_case: the parameters and reference of the case that the two lines above describe.
-        ripple: how far quantisers, dead zones and backlash can keep each state from rest, or None.
+        ripple: how far quantisers, dead zones and backlash can keep each state off it, or None.
         notes: whatever else qualifies the verdict.
 
     `bool(margins)` is whether `require()` would pass.
@@ -120,8 +124,8 @@ class Margins:
         ripples = [case.ripple for case in cases if case.ripple is not None]
         self.ripple = np.max(ripples, 0) if ripples else None
         self.saturated = tuple(dict.fromkeys(name for case in cases for name in case.saturated))
-        telling = [self._worst, *[case for case in cases if case.saturated][:1]]
-        lines = (line for case in telling for line in (case.objection, *case.notes) if line)
+        reported = [self._worst, *[case for case in cases if case.saturated][:1]]
+        lines = (line for case in reported for line in (case.objection, *case.notes) if line)
         self.notes = tuple(dict.fromkeys(lines))
 
     def __bool__(self) -> bool:
@@ -151,33 +155,20 @@ class Margins:
         wanted, found = checked(requirements), []
         if not self.stable:
             reason = self._worst.objection or f"its spectral radius is {self.spectral_radius:.6g}"
-            found.append(
-                Shortfall(
-                    "stable",
-                    f"The loop is unstable{_where(self._worst)}: {reason}",
-                    self.worst_case,
-                )
-            )
+            message = f"The loop is unstable{_where(self._worst)}: {reason}"
+            found.append(Shortfall("stable", message, self.worst_case))
         if self.saturated:
-            names = ", ".join(self.saturated)
-            message = (
-                f"The loop rests with {names} on a limit, so it is open there and has no margins"
-            )
-            found.append(Shortfall("saturated", message))
+            message = f"The loop rests with {', '.join(self.saturated)} on a limit, so it is open"
+            found.append(Shortfall("saturated", message + " there and has no margins"))
         for name, measure in MEASURES.items():
             if getattr(self, name) < wanted.get(name, 0):
                 case = min(self.cases, key=measure)
                 extra = f" (gain {self.gain[0]:.3g} to {self.gain[1]:.3g})" * (name == "gain_db")
                 value = f"{getattr(self, name):.4g}{extra}{_where(case)}"
-                found.append(
-                    Shortfall(
-                        name, f"{name} is {value}, below the required {wanted[name]:g}", case.params
-                    )
-                )
-        if self.fast_mode_radius > wanted.get("fast_mode_radius", math.inf):
-            message = (
-                f"{self.fast_mode_radius:.4g}, above the allowed {wanted['fast_mode_radius']:g}"
-            )
+                message = f"{name} is {value}, below the required {wanted[name]:g}"
+                found.append(Shortfall(name, message, case.params))
+        if self.fast_mode_radius > (allowed := wanted.get("fast_mode_radius", math.inf)):
+            message = f"{self.fast_mode_radius:.4g}, above the allowed {allowed:g}"
             found.append(Shortfall("fast_mode_radius", f"fast_mode_radius is {message}"))
         return found
 
@@ -204,20 +195,16 @@ class Margins:
 
     def to_dict(self) -> dict[str, Any]:
         """The figures as plain numbers, with infinity as the text "inf", ready for JSON."""
-        rest = self.equilibrium
-        summary = {name: getattr(self, name) for name in ("stable", "spectral_radius", "gain")}
-        summary |= {
-            name: getattr(self, name) for name in (*REQUIREMENTS, "offset", "ripple", "worst_case")
-        }
-        summary |= {
-            "equilibrium": rest and {"x": rest.x, "u": rest.u, "y": rest.y},
+        names = "stable", "spectral_radius", "gain", *REQUIREMENTS, "offset", "ripple", "worst_case"
+        summary = {name: getattr(self, name) for name in names} | {
+            "equilibrium": self.equilibrium and {k: getattr(self.equilibrium, k) for k in "xuy"},
             "inputs": [vars(channel) for channel in self.inputs],
             "outputs": [vars(channel) for channel in self._few_outputs()],
             "notes": self.notes,
         }
         return plain(summary)
 
-    def plot(self, path: str | os.PathLike | None = None, *, input: int | str = 0) -> Any:
+    def plot(self, path: str | os.PathLike | None = None, *, input: int | str = 0) -> "Figure":
         """A figure of one input's Bode and Nyquist plots with the margins marked, and the poles."""
         from ...report.margins import plot_margins
 

@@ -5,18 +5,19 @@ whose last step carries the derivative. A grid can miss what `margins` finds, so
 last word.
 """
 
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Container, Mapping
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jaxtyping import Float
 
-from ...linear.dense import product
+from ...linear.frequency import transfer
 from ...linear.spectra import spectral_radius
 from ...model.plant import Plant
-from ...runtime.arrays import Array
+from ...runtime.arrays import Array, Scalar
 from ..linearization import Linearized, acting
 from .disk import quick_bound
 
@@ -28,28 +29,27 @@ _GRID = np.pi * np.concatenate(
 class AtInputs(NamedTuple):
     """The closed loop M from an addition to the inputs to the inputs themselves."""
 
-    A: Array
-    B: Array
-    C: Array
+    A: Float[Array, "n n"]
+    B: Float[Array, "n m"]
+    C: Float[Array, "m n"]
 
     @staticmethod
     def of(plant: Plant, local: Linearized) -> "AtInputs":
         size, m, J = len(local.after.vector), len(plant.inputs), local.jacobian
-        keep = acting(
-            plant, lax.stop_gradient(local._replace(after=local.after._replace(rest=None)))
-        )
+        fixed = lax.stop_gradient(local._replace(after=local.after._replace(rest=None)))
+        keep = acting(plant, fixed)
         A = jnp.where(keep[:, None] & keep[None], J[:size, :size], 0)
-        return AtInputs(
-            A, J[:size, size : size + m], jnp.where(keep[None], J[size : size + m, :size], 0)
-        )
+        C = jnp.where(keep[None], J[size : size + m, :size], 0)
+        return AtInputs(A, J[:size, size : size + m], C)
 
     def at(self, angle: Array) -> Array:
         """M at z = exp(j angle)."""
-        eye = jnp.eye(len(self.A), dtype=self.A.dtype)
-        shifted = jnp.expm1(1j * angle) * eye - (self.A - eye)
-        return product(
-            self.C.astype(shifted.dtype), jnp.linalg.solve(shifted, self.B.astype(shifted.dtype))
-        )
+        return transfer(*self, angle, 1.0)
+
+
+Function = Callable[[Array], Array]
+Margin = Callable[[Array, Array], Array]
+"""From a value of M and its angle."""
 
 
 def _lag(M: Array) -> Array:
@@ -59,12 +59,15 @@ def _lag(M: Array) -> Array:
 
 def _decibels(M: Array) -> Array:
     """The change of gain that destabilises, at a frequency where M is real; inf if none does."""
-    factor = 1 + 1 / jnp.where(M.real == 0, -1, M.real)
+    factor = 1 + 1 / jnp.where(jnp.real(M) == 0, -1, jnp.real(M))
     return jnp.where(factor > 1e-4, 20 * jnp.log10(jnp.maximum(factor, 1e-4)), jnp.inf)
 
 
-def _least(loop: AtInputs, grid: Array, values: Array, i: Any, zero: Any, margin: Any) -> Array:
+def _least(
+    loop: AtInputs, grid: Array, values: Array, i: Array, zero: Function, margin: Margin
+) -> Array:
     """The least `margin(M, angle)` of input i among the angles where `zero(M)` vanishes."""
+    values = values[:, i, i]
     sides, fixed = zero(values), lax.stop_gradient(loop)
     crosses = (sides[:-1] > 0) != (sides[1:] > 0)
     share = sides[:-1] / jnp.where(crosses, sides[:-1] - sides[1:], 1)
@@ -83,7 +86,7 @@ def _least(loop: AtInputs, grid: Array, values: Array, i: Any, zero: Any, margin
     return jnp.where(jnp.isfinite(rough[k]), margin(loop.at(angle)[i, i], angle), jnp.inf)
 
 
-def smooth_margins(loop: AtInputs, dt: float, names: Any) -> dict[str, Array]:
+def smooth_margins(loop: AtInputs, dt: float, names: Container[str]) -> dict[str, Array]:
     """The named margins of a stable loop: for each input and direction, or the one disk margin."""
     fixed, m = lax.stop_gradient(loop), loop.B.shape[1]
     at_poles = jnp.abs(jnp.angle(jnp.linalg.eigvals(jnp.nan_to_num(fixed.A))))
@@ -92,21 +95,18 @@ def smooth_margins(loop: AtInputs, dt: float, names: Any) -> dict[str, Array]:
     values = lax.map(fixed.at, grid)  # Not vmap: see `cores.may_share`.
     ends = lax.map(lambda a: jnp.diag(loop.at(a)), jnp.array([0, np.pi], grid.dtype))
 
-    def each(zero: Any, margin: Any) -> Array:
-        def one(i: Array) -> Array:
-            return _least(loop, grid, values[:, i, i], i, zero, margin)
-
-        return lax.map(one, jnp.arange(m))
+    def each(zero: Function, margin: Margin) -> Array:
+        return lax.map(lambda i: _least(loop, grid, values, i, zero, margin), jnp.arange(m))
 
     def gain(sign: int) -> Array:
-        def margin(M: Array, _: Any) -> Array:
+        def margin(M: Array, _: Array | None) -> Array:
             change = sign * _decibels(M)
             return jnp.where(change > 0, change, jnp.inf)
 
         return jnp.minimum(each(jnp.imag, margin), margin(ends, None).min(0))
 
     def unit(M: Array) -> Array:
-        return M.real + 0.5
+        return jnp.real(M) + 0.5
 
     found = {}
     if "gain_db" in names:
@@ -126,14 +126,13 @@ def smooth_margins(loop: AtInputs, dt: float, names: Any) -> dict[str, Array]:
 
         best = grid[jnp.argmax(quick_bound(values + half))]
         around = [jnp.where(grid < best, grid, 0).max(), jnp.where(grid > best, grid, np.pi).min()]
-        place = lax.fori_loop(
-            0, 4 if grid.dtype == np.float32 else 9, zoom, jnp.stack(around)
-        ).mean()
+        rounds = 4 if grid.dtype == np.float32 else 9
+        place = lax.fori_loop(0, rounds, zoom, jnp.stack(around)).mean()
         found["disk"] = 1 / quick_bound(loop.at(place)[None] + half)
     return found
 
 
-def shortfalls(loop: AtInputs, dt: float, required: Mapping[str, Any]) -> Array:
+def shortfalls(loop: AtInputs, dt: float, required: Mapping[str, Scalar]) -> Array:
     """For each margin, the share of the requirement that is missing: all of it, if unstable."""
     stable = lax.stop_gradient(spectral_radius(loop.A)) < 1
     # An unstable loop's crossings mean nothing, and one on the boundary has no finite response.
