@@ -67,9 +67,8 @@ class Regulator(eqx.Module):
         x = xp.vstack([xp.linalg.pinv(of_state) @ (y - measured[:, n:size] @ memory), memory])
         u = -self.K @ xp.vstack([x, integrals])
         held = outputs[np.array(self.integrated, int)]
-        step = (
-            system.dt or dt or (trim.signals.dt if trim.signals else 1.0)
-        )  # `placed` refuses None.
+        # Any step will do for a `trim` with no signals, which `placed` refuses.
+        step = system.dt or dt or (trim.signals.dt if trim.signals else 1.0)
         # Against windup (back-calculation), the integrals take up half of what the limits cut off.
         unwinding = -xp.linalg.pinv(self.K[:, size:]) @ (applied - u) / 2 if count else 0
         sums = integrals + step * held @ xp.vstack([x, applied]) + unwinding

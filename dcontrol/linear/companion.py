@@ -17,11 +17,11 @@ def companion(num: Array, den: Array, sampled: bool) -> Realization:
     num, den = (np.trim_zeros(np.asarray(c), "f") if is_concrete(c) else c for c in (num, den))
     if not len(den):
         raise InputError("`den` must have a coefficient that is not zero.")
-    xp, n, rising = module(num, den), len(den) - 1, []
+    xp, n, improper = module(num, den), len(den) - 1, []
     while len(num) > len(den):  # Long division.
         quotient = num[0] / den[0]
         num = (num - quotient * xp.pad(den, (0, len(num) - len(den))))[1:]
-        rising.insert(0, quotient.reshape(1, 1))
+        improper.insert(0, quotient.reshape(1, 1))
     num = xp.pad(num, (n + 1 - len(num), 0))
     # Fast sampling puts poles near z = 1, where powers of z - 1 keep digits that those of z lose.
     about_one = sampled and is_concrete((num, den)) and n > 0 and -den[1] / den[0] > n / 2
@@ -33,7 +33,7 @@ def companion(num: Array, den: Array, sampled: bool) -> Realization:
     num, den = num / den[0], den / den[0]
     A = np.eye(n, k=-1) + np.eye(n) * about_one - np.eye(n, 1) * den[None, 1:]
     C = (num[1:] - num[0] * den[1:])[None]
-    return Realization(A.astype(C.dtype), np.eye(n, 1), C, num[:1, None], tuple(rising))
+    return Realization(A.astype(C.dtype), np.eye(n, 1), C, num[:1, None], tuple(improper))
 
 
 def _vanishes_at_one(coefficients: Array) -> bool:

@@ -12,13 +12,13 @@ from .dense import blocks, module
 
 
 class Realization(NamedTuple):
-    """`C (sI - A)^-1 B + D + rising[0] s + rising[1] s^2 + ...`, with z for s if sampled."""
+    """`C (sI - A)^-1 B + D + improper[0] s + improper[1] s^2 + ...`, with z for s if sampled."""
 
     A: Float[Array, "n n"]
     B: Float[Array, "n m"]
     C: Float[Array, "p n"]
     D: Float[Array, "p m"]
-    rising: tuple[Array, ...] = ()
+    improper: tuple[Array, ...] = ()
 
 
 def series(last: Realization, first: Realization) -> Realization:
@@ -31,10 +31,10 @@ def series(last: Realization, first: Realization) -> Realization:
     whole = blocks([A, B @ c], [xp.pad(a, ((0, 0), (len(A), 0)))])
     into = sum(M @ Q for M, Q in zip(_krylov(A, B, first), _powers(first), strict=True))
     out = sum(P @ M.T for M, P in zip(_krylov(a.T, c.T, last), _powers(last), strict=True))
-    D, *rising = _polynomial_part(last, first)
-    if rising:
-        rising = _above_rounding(rising, _polynomial_part(_sizes(last), _sizes(first))[1:])
-    return Realization(whole, xp.vstack([into, b]), xp.hstack([C, out]), D, tuple(rising))
+    D, *improper = _polynomial_part(last, first)
+    if improper:
+        improper = _above_rounding(improper, _polynomial_part(_sizes(last), _sizes(first))[1:])
+    return Realization(whole, xp.vstack([into, b]), xp.hstack([C, out]), D, tuple(improper))
 
 
 def parallel(one: Realization, other: Realization) -> Realization:
@@ -43,26 +43,26 @@ def parallel(one: Realization, other: Realization) -> Realization:
     (A, B, C, D, P), (a, b, c, d, Q), xp = one, other, module(one.A)
     whole = xp.vstack([xp.pad(A, ((0, 0), (0, len(a)))), xp.pad(a, ((0, 0), (len(A), 0)))])
     pairs = list(itertools.zip_longest(P, Q, fillvalue=xp.zeros_like(D)))
-    rising = _above_rounding([p + q for p, q in pairs], [abs(p) + abs(q) for p, q in pairs])
-    return Realization(whole, xp.vstack([B, b]), xp.hstack([C, c]), D + d, tuple(rising))
+    improper = _above_rounding([p + q for p, q in pairs], [abs(p) + abs(q) for p, q in pairs])
+    return Realization(whole, xp.vstack([B, b]), xp.hstack([C, c]), D + d, tuple(improper))
 
 
 def _in_one_precision(one: Realization, other: Realization) -> tuple[Realization, Realization]:
-    arrays = matrices.common_precision(*one[:4], *one.rising, *other[:4], *other.rising)
-    split = 4 + len(one.rising)
+    arrays = matrices.common_precision(*one[:4], *one.improper, *other[:4], *other.improper)
+    split = 4 + len(one.improper)
     (A, B, C, D, *P), (a, b, c, d, *Q) = arrays[:split], arrays[split:]
     return Realization(A, B, C, D, tuple(P)), Realization(a, b, c, d, tuple(Q))
 
 
 def _powers(system: Realization) -> tuple[Array, ...]:
     """The coefficients of 1, s, s^2, ..."""
-    return (system.D, *system.rising)
+    return (system.D, *system.improper)
 
 
 def _krylov(A: Array, B: Array, partner: Realization) -> list[Array]:
     """B, A B, A^2 B, ...: one for each of the partner's `_powers`."""
     found = [B]
-    for _ in partner.rising:
+    for _ in partner.improper:
         found.append(A @ found[-1])
     return found
 
@@ -77,13 +77,13 @@ def _polynomial_part(last: Realization, first: Realization) -> list[Array]:
     left, right = expansion(last, first), expansion(first, last)
     return [
         cast(Array, sum(M @ right[power - k] for k, M in left.items() if power - k in right))
-        for power in range(len(last.rising) + len(first.rising) + 1)
+        for power in range(len(last.improper) + len(first.improper) + 1)
     ]
 
 
 def _sizes(system: Realization) -> Realization:
     A, B, C, D = map(abs, system[:4])
-    return Realization(A, B, C, D, tuple(map(abs, system.rising)))
+    return Realization(A, B, C, D, tuple(map(abs, system.improper)))
 
 
 def _above_rounding(sums: list[Array], sizes: list[Array]) -> list[Array]:

@@ -1,6 +1,6 @@
 """Read python-control's systems by their attributes, without importing it."""
 
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 from ..errors import InputError
 from ..runtime import checks
@@ -8,12 +8,6 @@ from .connections import Realization
 from .transfer_matrix import realize
 
 Names = tuple[str, ...] | None
-
-
-class Description(NamedTuple):
-    form: Realization
-    dt: float | None
-    names: dict[str, Names]
 
 
 class ForeignSystem(Protocol):
@@ -26,8 +20,10 @@ def is_system(value: object) -> bool:
     return hasattr(value, "isctime")
 
 
-def read(system: Any, name: str, unspecified: float | None = None) -> Description:
-    """A system whose time base is open, with `dt` None or True, takes the `dt` `unspecified`."""
+def read(
+    system: Any, name: str, unspecified: float | None = None
+) -> tuple[Realization, float | None, dict[str, Names]]:
+    """Its matrices, `dt` and names. An open time base (None or True) becomes `unspecified`."""
     if not is_system(system):
         raise InputError(
             f"`{name}` must be a dc.StateSpace, a dc.tf or a python-control system, "
@@ -45,7 +41,7 @@ def read(system: Any, name: str, unspecified: float | None = None) -> Descriptio
         form = Realization(A, B.reshape(len(A), D.shape[1]), C.reshape(len(D), len(A)), D)
     else:
         raise InputError(f"`{name}` must be linear, with a state-space form.")
-    if system.dt is True and dt is None and (len(form.A) or form.rising):
+    if system.dt is True and dt is None and (len(form.A) or form.improper):
         raise InputError(f"`{name}` is sampled but has no sample time. Give it a `dt` in seconds.")
     outputs, inputs = form.D.shape
     names = {
@@ -53,7 +49,7 @@ def read(system: Any, name: str, unspecified: float | None = None) -> Descriptio
         "inputs": _labels(system.input_labels, inputs),
         "outputs": _labels(system.output_labels, outputs),
     }
-    return Description(form, dt, names)
+    return form, dt, names
 
 
 def _labels(labels: list[str] | None, count: int) -> Names:

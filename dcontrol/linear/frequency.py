@@ -80,15 +80,14 @@ def less_identity(A: Array, B: Array, C: Array, D: Array, dt: float | None) -> M
 
 
 def resolvent(A: M, B: M, points: M, *, off_poles: bool = False) -> M:
-    """`(point I - A)^-1 B` for each point. A and B may have a matrix for each point too.
+    """`(point I - A)^-1 B` for each point. A and B may both have a matrix for each point.
 
     Exactly on a pole, NumPy raises `LinAlgError`, unless it is to step `off_poles`.
     """
-    xp, eye = module(A, B, points), np.eye(A.shape[-1], dtype=bool)
-    batch = (*points.shape, *eye.shape)
-    shifted = xp.where(xp.broadcast_to(eye, batch), points[..., None, None], 0)
-    shifted = shifted - xp.broadcast_to(A, batch)
-    right = xp.broadcast_to(B.astype(shifted.dtype), (*batch[:-1], B.shape[-1]))
+    xp, eye = module(A, B, points), np.eye(A.shape[-1], dtype=A.dtype)
+    batch = (None,) * (points.ndim + 2 - A.ndim)
+    shifted = xp.multiply(points[..., None, None], eye[(None,) * points.ndim]) - A[batch]
+    right = B[batch].astype(shifted.dtype)
     try:
         return xp.linalg.solve(shifted, right)
     except np.linalg.LinAlgError:

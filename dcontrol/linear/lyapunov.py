@@ -1,4 +1,7 @@
-"""Lyapunov equations, differentiable to any order in both modes."""
+"""Lyapunov equations, differentiable to any order in both modes.
+
+The method of Bartels and Stewart needs a Schur form, which JAX has only on the CPU.
+"""
 
 from collections.abc import Callable
 from typing import cast

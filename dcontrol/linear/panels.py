@@ -36,8 +36,11 @@ class Panels:
             halves.append(np.full(clear.sum(), half))
             half /= 2
             waiting = np.concatenate([waiting[~clear] - half, waiting[~clear] + half])
-        rising = np.argsort(np.concatenate(middles))
-        self.middles, self.halves = np.concatenate(middles)[rising], np.concatenate(halves)[rising]
+        ascending = np.argsort(np.concatenate(middles))
+        self.middles, self.halves = (
+            np.concatenate(middles)[ascending],
+            np.concatenate(halves)[ascending],
+        )
         self.nodes = (self.middles[:, None] + self.halves[:, None] * _NODES[None]).ravel()
 
     def roots(self, values: np.ndarray) -> np.ndarray:

@@ -14,10 +14,10 @@ import numpy as np
 from jaxtyping import Float
 
 from ..runtime.arrays import Array
-from . import doubling
 from .balancing import balancing
 from .dense import blocks, diagonal, identity, iterate, largest, module, product, solve, symmetric
 from .double_word import times, total
+from .doubling import Doubled, cayley_riccati, riccati_doubling, stable_lyapunov
 
 _MOST_PASSES = 5
 
@@ -82,8 +82,8 @@ def _balance(equation: Equation, discrete: bool) -> tuple[Equation, Array, Array
     return balanced, both, xp.where(xp.isfinite(size) & (size > 0), size, 1)
 
 
-def _doubled(A: Array, G: Array, H: Array, *, discrete: bool) -> doubling.Doubled:
-    return doubling.riccati_doubling(*(A, G, H) if discrete else doubling.cayley_riccati(A, G, H))
+def _doubled(A: Array, G: Array, H: Array, *, discrete: bool) -> Doubled:
+    return riccati_doubling(A, G, H) if discrete else riccati_doubling(*cayley_riccati(A, G, H))
 
 
 def stabilizing_solution(equation: Equation, discrete: bool) -> Float[Array, "n n"]:
@@ -93,7 +93,7 @@ def stabilizing_solution(equation: Equation, discrete: bool) -> Float[Array, "n 
     eye, zero = identity(equation.A), xp.zeros((), np.int32)
 
     def newton(passes: Array, X: Array, closed: Array, residual: Array) -> tuple[Array, ...]:
-        step = doubling.stable_lyapunov(closed, residual, discrete)
+        step = stable_lyapunov(closed, residual, discrete)
         error = largest(step.X) / (largest(X) + precision.eps * size)
         error = xp.where(step.converged, error, xp.inf)
         X = xp.where((error < 0.1), X + symmetric(step.X), X)
@@ -125,7 +125,9 @@ def stabilizing_solution(equation: Equation, discrete: bool) -> Float[Array, "n 
         closed, G, residual = _correction_equation(equation, X, discrete)
         spread = product(xp.abs(X), xp.abs(equation.A) + xp.abs(closed))
         noise = 2 * precision.eps * (largest(spread) + largest(equation.Q))
-        return zero > 0, _doubled(closed, G, residual - noise * eye, discrete=discrete).converged
+        return xp.array(False), _doubled(
+            closed, G, residual - noise * eye, discrete=discrete
+        ).converged
 
     _, ok = iterate(lambda state: state[0], certify, (accurate & slow, accurate))
     return xp.where(ok, X / units, xp.nan)

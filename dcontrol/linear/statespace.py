@@ -191,33 +191,33 @@ class StateSpace(LinearSystem):
 
 
 class Improper(LinearSystem):
-    """`base + rising[0] s + rising[1] s^2 + ...`, such as an ideal PID. If sampled, s is z.
+    """`base + improper[0] s + improper[1] s^2 + ...`, such as an ideal PID. If sampled, s is z.
 
     It has the `dt` and the delay of `base`. Connections give a `StateSpace` once they are proper.
     """
 
     base: StateSpace
-    rising: tuple[Float[Array, "p m"], ...]
+    improper: tuple[Float[Array, "p m"], ...]
 
     def proper(self, name: str = "This system") -> StateSpace:
-        """Raises. With traced coefficients, it gives NaN instead if any of `rising` is not 0."""
-        if is_concrete(self.rising):
+        """Raises. With traced coefficients, it gives NaN instead if any of `improper` is not 0."""
+        if is_concrete(self.improper):
             remedy = "add a fast pole" if self.base.dt is None else "delay it"
             raise InputError(
                 f"{name} is improper: a numerator's degree is above its denominator's by "
-                f"{len(self.rising)}. Put it in series with the plant first, or {remedy}."
+                f"{len(self.improper)}. Put it in series with the plant first, or {remedy}."
             )
-        xp = module(*self.rising)
-        spoilt = xp.where(xp.stack(self.rising).any(), xp.nan, 0)
+        xp = module(*self.improper)
+        spoilt = xp.where(xp.stack(self.improper).any(), xp.nan, 0)
         A, B, C, D = (M + spoilt.astype(M.dtype) for M in parts(self.base))
         return StateSpace(A, B, C, D, dt=self.base.dt, delay=self.base.delay)
 
     def frequency_response(self, frequencies: ArrayLike) -> Complex[Array, "*k p m"]:
         """The complex gain at each frequency in rad/s, the delay included."""
         w, dt = checks.real(frequencies, "frequencies"), self.base.dt
-        xp, s, batch = module(w, *self.rising), 1j * w[..., None, None], (None,) * w.ndim
+        xp, s, batch = module(w, *self.improper), 1j * w[..., None, None], (None,) * w.ndim
         point = s if dt is None else xp.exp(s * dt)
-        lead = sum(P[batch] * point ** (k + 1) for k, P in enumerate(self.rising))
+        lead = sum(P[batch] * point ** (k + 1) for k, P in enumerate(self.improper))
         return self.base.frequency_response(w) + lead * xp.exp(-s * self.base.delay)
 
     def __getattr__(self, name: str) -> Any:
@@ -229,7 +229,7 @@ class Improper(LinearSystem):
 
     def __repr__(self) -> str:
         variable = "s" if self.base.dt is None else "z"
-        terms = "".join(f"{variable}^{k + 1} *\n{P} +\n" for k, P in enumerate(self.rising))
+        terms = "".join(f"{variable}^{k + 1} *\n{P} +\n" for k, P in enumerate(self.improper))
         return f"Improper:\n{terms}{self.base!r}"
 
 
@@ -243,7 +243,7 @@ def _shape(system: LinearSystem) -> tuple[int, ...]:
 
 def _form(system: LinearSystem) -> Realization:
     """The system's matrices, without its delay."""
-    return Realization(*parts(_base(system)), getattr(system, "rising", ()))
+    return Realization(*parts(_base(system)), getattr(system, "improper", ()))
 
 
 def _undelayed(system: LinearSystem, sections: int | None = None) -> Realization:
@@ -306,16 +306,16 @@ def tf(num: ArrayLike, den: ArrayLike, *, dt: float | None = None, delay: float 
 
 def _system(form: Realization, dt: float | None, delay: float = 0, **names: Names) -> StateSpace:
     """A `StateSpace`, or an `Improper` that stands in for one until its matrices are needed."""
-    A, B, C, D, rising = form
-    while rising and is_concrete(rising) and not rising[-1].any():
-        rising = rising[:-1]
+    A, B, C, D, improper = form
+    while improper and is_concrete(improper) and not improper[-1].any():
+        improper = improper[:-1]
     proper = StateSpace(A, B, C, D, dt=dt, delay=delay, **names)
-    if not rising:
+    if not improper:
         return proper
-    if dt is not None and (spare := checks.samples(delay, dt) - len(rising)) >= 0:
-        line = shift_register(len(rising), D.shape[1])  # The delay makes up for the lead.
-        return _system(connections.series(form._replace(rising=rising), line), dt, spare * dt)
-    return cast(StateSpace, Improper(proper, rising))
+    if dt is not None and (spare := checks.samples(delay, dt) - len(improper)) >= 0:
+        line = shift_register(len(improper), D.shape[1])  # The delay makes up for the lead.
+        return _system(connections.series(form._replace(improper=improper), line), dt, spare * dt)
+    return cast(StateSpace, Improper(proper, improper))
 
 
 def as_system(system: object, name: str) -> StateSpace:

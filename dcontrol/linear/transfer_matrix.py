@@ -63,7 +63,9 @@ def realize(
         form = companion(num[i][j], written, sampled)
         # Scaled by A alone: the entry's gain must not cost its poles their accuracy.
         proper = Matrices(*map(np.asarray, form[:4]))
-        form = Realization(*balanced(proper, proper.A - sampled * np.eye(len(form.A))), form.rising)
+        form = Realization(
+            *balanced(proper, proper.A - sampled * np.eye(len(form.A))), form.improper
+        )
         entries.append(_Entry(i, j, written / written[0], form, eigenvalues(form.A)))
     dynamic = [entry for entry in entries if len(entry.roots)]
     blocks = []
@@ -75,9 +77,11 @@ def realize(
 
 def _placed(entry: _Entry, shape: tuple[int, int]) -> Realization:
     """The entry as a system of the whole matrix's shape."""
-    A, B, C, D, rising = entry.system
+    A, B, C, D, improper = entry.system
     out, into = np.eye(shape[0])[:, [entry.row]], np.eye(shape[1])[[entry.column]]
-    return Realization(A, B @ into, out @ C, out @ D @ into, tuple(out @ P @ into for P in rising))
+    return Realization(
+        A, B @ into, out @ C, out @ D @ into, tuple(out @ P @ into for P in improper)
+    )
 
 
 def _values(system: Realization, points: np.ndarray) -> np.ndarray:
@@ -155,17 +159,16 @@ class _Poles:
             nearest = np.abs(self.roots - complex(real + self.sampled, abs(imaginary))).argmin()
             return self.labels[nearest] == pole.label
 
-        A, B, C, D, rising = entry.system
+        A, B, C, D, improper = entry.system
         shift = np.eye(len(A)) * self.sampled  # Keeps the digits of poles near z = 1.
         T, Z, k = cast(tuple, scipy.linalg.schur(A - shift, sort=belongs))
         X = np.zeros((k, len(A) - k))
         if X.size:
             X = scipy.linalg.solve_sylvester(T[:k, :k], -T[k:, k:], -T[:k, k:])
         T, B, C = T + shift, Z.T @ B, C @ Z
-        other = Realization(T[k:, k:], B[k:], C[:, :k] @ X + C[:, k:], D, rising)
-        return Realization(T[:k, :k], B[:k] - X @ B[k:], C[:, :k], 0 * D), entry._replace(
-            system=other
-        )
+        fraction = Realization(T[:k, :k], B[:k] - X @ B[k:], C[:, :k], 0 * D)
+        remainder = Realization(T[k:, k:], B[k:], C[:, :k] @ X + C[:, k:], D, improper)
+        return fraction, entry._replace(system=remainder)
 
     def _near(self, pole: _Pole) -> tuple[np.ndarray, np.ndarray]:
         """Each entry's gain on the circle about the pole, and its denominator's conditioning."""
@@ -202,20 +205,15 @@ class _Poles:
         # Scaling by the entries that hold the pole shows its rank best, and scaling by all keeps
         # the others clear of rounding. If neither is true to every entry, the copies stay.
         for rows, columns in map(equilibration, (gains * holds, gains)):
-            observability, controllability = _hankel_factors(
-                Matrices(A, B / columns, C / rows, D), pole, depth
-            )
-            U, sizes, V = np.linalg.svd(observability @ controllability, full_matrices=False)
+            tall, wide = _hankel_factors(Realization(A, B / columns, C / rows, D), pole, depth)
+            U, sizes, V = np.linalg.svd(tall @ wide, full_matrices=False)
             kept = sizes > np.clip((noise * holds / rows / columns).max(), *_TOLERANCES)
             if kept.sum() > rank:
                 rank, least, best = int(kept.sum()), whole, 1.0
             if kept.sum() < rank or rank == len(A):
                 continue
             roots = np.sqrt(sizes[kept])[None]
-            left, right = (
-                (U[:, kept] / roots).T @ observability,
-                controllability @ (V[kept].T / roots),
-            )
+            left, right = (U[:, kept] / roots).T @ tall, wide @ (V[kept].T / roots)
             within = left @ (A - shift * np.eye(len(A))) @ right + shift * np.eye(rank)
             reduced = Realization(within, left @ B, C @ right, D)
             error = (np.abs(_values(reduced, pole.around) - exact) / allowed[None]).max()

@@ -50,17 +50,18 @@ class Integrator:
 
 def change(scheme: Scheme, substeps: int | Array, field: Field, x: Array, dt: float) -> Array:
     """The change in x over `dt`. It is summed apart from x, which may be far larger."""
-    x, is_fixed = jnp.asarray(x), isinstance(substeps, int)
-    h = dt / (substeps if is_fixed else jnp.astype(substeps, x.dtype))
-    if is_fixed and substeps == 1:
-        return scheme.change(field, x, h)
+    x = jnp.asarray(x)
 
-    def step(total: jax.Array) -> jax.Array:
+    def step(total: jax.Array, h: Scalar) -> jax.Array:
         return total + scheme.change(field, x + total, h)
 
-    if isinstance(substeps, int):  # A loop with no counter, which the compiler can enter.
-        return lax.scan(lambda total, _: (step(total), None), jnp.zeros_like(x), length=substeps)[0]
-    return lax.fori_loop(0, substeps, lambda _, total: step(total), jnp.zeros_like(x))
+    if not isinstance(substeps, int):
+        h = dt / substeps.astype(x.dtype)
+        return lax.fori_loop(0, substeps, lambda _, total: step(total, h), jnp.zeros_like(x))
+    if substeps == 1:
+        return scheme.change(field, x, dt)
+    h = dt / substeps
+    return lax.scan(lambda total, _: (step(total, h), None), jnp.zeros_like(x), length=substeps)[0]
 
 
 def _converged(run: Run, schemes: tuple[Scheme, ...], base: Callable[[Array], Scalar]) -> Run:
@@ -74,9 +75,7 @@ def _converged(run: Run, schemes: tuple[Scheme, ...], base: Callable[[Array], Sc
         for scheme in schemes:
             # A failed last resort must not pass for a result; a kink merely slows convergence.
             slack = 1e3 if scheme is not schemes[0] else jnp.inf
-            # Before a fallback, 128 steps of order 5 cost about what 256 of order 4 do.
-            most = 4096 if scheme.order <= 2 else 128 if scheme is TSIT5 else 256
-            value, change, excess = _refine(run, scheme, most, args, best, base(args[0]), done)
+            value, change, excess = _refine(run, scheme, args, best, base(args[0]), done)
             better = ~done & (change < error) & (excess < slack)
             best, error = jnp.where(better, value, best), jnp.where(better, change, error)
             done |= excess <= 1
@@ -103,17 +102,12 @@ def _converged(run: Run, schemes: tuple[Scheme, ...], base: Callable[[Array], Sc
 
 
 def _refine(
-    run: Run,
-    scheme: Scheme,
-    most: int,
-    args: Sequence[Array],
-    like: Array,
-    base: Scalar,
-    skip: Array,
+    run: Run, scheme: Scheme, args: Sequence[Array], like: Array, base: Scalar, skip: Array
 ) -> tuple[Array, ...]:
     """The extrapolated result, its last change, and that change over the tolerance."""
     eps = float(jnp.finfo(like.dtype).eps)
     relative, floor = max(1e-7, 100 * eps), max(1e-13, eps)
+    most = 256 if scheme.order > 2 else 4096
 
     def double(state: tuple[Array, ...]) -> tuple[Array, ...]:
         substeps, old, *_ = state

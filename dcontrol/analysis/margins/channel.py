@@ -81,7 +81,10 @@ def _signs(L: np.ndarray) -> np.ndarray:
 
 
 def _refine(loop: OpenLoop, kind: np.ndarray, ends: np.ndarray, values: np.ndarray) -> np.ndarray:
-    """L's arguments and values at the sign changes between `ends`, narrowed all at once."""
+    """L's arguments and values at the sign changes between `ends`, narrowed all at once.
+
+    SciPy's `elementwise.find_root` alone takes as long as all of a small loop's margins do.
+    """
     sections, rows = np.linspace(0, 1, 9), np.arange(len(kind))
     for _ in range(40):
         wide = ends[:, 1] > ends[:, 0] * (1 + 1e-13)

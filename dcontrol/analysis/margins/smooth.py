@@ -1,8 +1,8 @@
 """Margins that can be differentiated, and their shortfall from what is required.
 
 Crossings are bracketed on a grid that has a point at each pole, then solved for by Newton's method,
-whose last step carries the derivative. A grid can miss what `margins` finds, so `margins` has the
-last word.
+whose last step carries the derivative: optimistix's would raise where a loop has no crossing. A
+grid can miss what `margins` finds, so only `margins` gives a verdict.
 """
 
 from collections.abc import Callable, Container, Mapping
