@@ -17,6 +17,7 @@ import numpy as np
 import scipy.linalg
 from scipy.sparse.csgraph import connected_components
 
+from ..runtime.arrays import Array
 from .balancing import equilibration
 from .companion import companion
 from .connections import Realization, parallel
@@ -54,12 +55,12 @@ class _Pole(NamedTuple):
 
 
 def realize(
-    num: Sequence[Sequence[np.ndarray]], den: Sequence[Sequence[np.ndarray]], sampled: bool
+    num: Sequence[Sequence[Array]], den: Sequence[Sequence[Array]], sampled: bool
 ) -> Realization:
     """`num[i][j] / den[i][j]` is the transfer from input j to output i."""
     shape, entries = (len(num), len(num[0])), []
     for i, j in np.ndindex(shape):
-        written = np.trim_zeros(den[i][j], "f")
+        written = np.trim_zeros(np.asarray(den[i][j]), "f")
         form = companion(num[i][j], written, sampled)
         # Scaled by A alone: the entry's gain must not cost its poles their accuracy.
         proper = Matrices(*map(np.asarray, form[:4]))

@@ -133,8 +133,8 @@ class Diffrax:
             finder = optimistix.Newton(rtol=tolerance, atol=tolerance)
             solver = dataclasses.replace(solver, root_finder=finder)
         start, end = jnp.zeros((), x.dtype), jnp.asarray(h, x.dtype)
-        problem: tuple = (term, start, end, y, None)
-        y, *_, result = solver.step(*problem, solver.init(*problem), made_jump=True)
+        problem = cast(tuple, (term, start, end, y, None))
+        y, *_, result = solver.step(*problem, solver_state=solver.init(*problem), made_jump=True)
         after = jnp.concatenate(jax.tree.leaves(y))
         return jnp.where(result == diffrax.RESULTS.successful, after - x, jnp.nan)
 
