@@ -13,8 +13,7 @@ import scipy.linalg
 from jaxtyping import Float
 
 from ..runtime.arrays import Array
-from ..runtime.precision import full_precision
-from .dense import M, lapack, module
+from .dense import M, lapack, module, product
 
 EPS = float(np.finfo(float).eps)
 _LARGE = 24
@@ -106,8 +105,7 @@ def transfer(A: M, B: M, C: M, w: M, dt: float | None) -> M:
         X = resolvent(A, B, 1j * w)
     else:  # In z - 1, which keeps the digits of poles near 1.
         X = resolvent(A - np.eye(len(A), dtype=A.dtype), B, xp.expm1(1j * w * dt))
-    with full_precision():
-        return xp.matmul(C[(None,) * w.ndim], X)
+    return xp.matmul(C, X) if xp is np else cast(M, product(C[(None,) * w.ndim], X))
 
 
 def back_substitute(T: np.ndarray, B: np.ndarray, points: np.ndarray) -> np.ndarray:
