@@ -1,22 +1,24 @@
 """Series and parallel connections of realisations, proper or not. No state is ever cancelled."""
 
-from typing import NamedTuple
+import itertools
+from typing import NamedTuple, cast
 
 import numpy as np
+from jaxtyping import Float
 
 from ..runtime.arrays import Array
 from . import matrices
-from .dense import module
+from .dense import blocks, module
 
 
 class Realization(NamedTuple):
-    """`C (sI - A)^-1 B + D + rising[0] s + rising[1] s^2 + ...`, with z for s if it is sampled."""
+    """`C (sI - A)^-1 B + D + improper[0] s + improper[1] s^2 + ...`, with z for s if sampled."""
 
-    A: Array
-    B: Array
-    C: Array
-    D: Array
-    rising: tuple[Array, ...] = ()
+    A: Float[Array, "n n"]
+    B: Float[Array, "n m"]
+    C: Float[Array, "p n"]
+    D: Float[Array, "p m"]
+    improper: tuple[Array, ...] = ()
 
 
 def series(last: Realization, first: Realization) -> Realization:
@@ -26,13 +28,13 @@ def series(last: Realization, first: Realization) -> Realization:
     """
     last, first = _in_one_precision(last, first)
     (A, B, C, _, _), (a, b, c, _, _), xp = last, first, module(last.A)
-    whole = xp.vstack([xp.hstack([A, B @ c]), xp.pad(a, ((0, 0), (len(A), 0)))])
+    whole = blocks([A, B @ c], [xp.pad(a, ((0, 0), (len(A), 0)))])
     into = sum(M @ Q for M, Q in zip(_krylov(A, B, first), _powers(first), strict=True))
     out = sum(P @ M.T for M, P in zip(_krylov(a.T, c.T, last), _powers(last), strict=True))
-    D, *rising = _polynomial_part(last, first)
-    if rising:
-        rising = _above_rounding(rising, _polynomial_part(_sizes(last), _sizes(first))[1:])
-    return Realization(whole, xp.vstack([into, b]), xp.hstack([C, out]), D, tuple(rising))
+    D, *improper = _polynomial_part(last, first)
+    if improper:
+        improper = _above_rounding(improper, _polynomial_part(_sizes(last), _sizes(first))[1:])
+    return Realization(whole, xp.vstack([into, b]), xp.hstack([C, out]), D, tuple(improper))
 
 
 def parallel(one: Realization, other: Realization) -> Realization:
@@ -40,27 +42,27 @@ def parallel(one: Realization, other: Realization) -> Realization:
     one, other = _in_one_precision(one, other)
     (A, B, C, D, P), (a, b, c, d, Q), xp = one, other, module(one.A)
     whole = xp.vstack([xp.pad(A, ((0, 0), (0, len(a)))), xp.pad(a, ((0, 0), (len(A), 0)))])
-    terms = [(*P[k : k + 1], *Q[k : k + 1]) for k in range(max(len(P), len(Q)))]
-    rising = _above_rounding([sum(t) for t in terms], [sum(map(abs, t)) for t in terms])
-    return Realization(whole, xp.vstack([B, b]), xp.hstack([C, c]), D + d, tuple(rising))
+    pairs = list(itertools.zip_longest(P, Q, fillvalue=xp.zeros_like(D)))
+    improper = _above_rounding([p + q for p, q in pairs], [abs(p) + abs(q) for p, q in pairs])
+    return Realization(whole, xp.vstack([B, b]), xp.hstack([C, c]), D + d, tuple(improper))
 
 
 def _in_one_precision(one: Realization, other: Realization) -> tuple[Realization, Realization]:
-    arrays = matrices.common_precision(*one[:4], *one.rising, *other[:4], *other.rising)
-    split = 4 + len(one.rising)
+    arrays = matrices.common_precision(*one[:4], *one.improper, *other[:4], *other.improper)
+    split = 4 + len(one.improper)
     (A, B, C, D, *P), (a, b, c, d, *Q) = arrays[:split], arrays[split:]
     return Realization(A, B, C, D, tuple(P)), Realization(a, b, c, d, tuple(Q))
 
 
 def _powers(system: Realization) -> tuple[Array, ...]:
     """The coefficients of 1, s, s^2, ..."""
-    return (system.D, *system.rising)
+    return (system.D, *system.improper)
 
 
 def _krylov(A: Array, B: Array, partner: Realization) -> list[Array]:
     """B, A B, A^2 B, ...: one for each of the partner's `_powers`."""
     found = [B]
-    for _ in partner.rising:
+    for _ in partner.improper:
         found.append(A @ found[-1])
     return found
 
@@ -74,14 +76,14 @@ def _polynomial_part(last: Realization, first: Realization) -> list[Array]:
 
     left, right = expansion(last, first), expansion(first, last)
     return [
-        sum(M @ right[power - k] for k, M in left.items() if power - k in right)
-        for power in range(len(last.rising) + len(first.rising) + 1)
+        cast(Array, sum(M @ right[power - k] for k, M in left.items() if power - k in right))
+        for power in range(len(last.improper) + len(first.improper) + 1)
     ]
 
 
 def _sizes(system: Realization) -> Realization:
     A, B, C, D = map(abs, system[:4])
-    return Realization(A, B, C, D, tuple(map(abs, system.rising)))
+    return Realization(A, B, C, D, tuple(map(abs, system.improper)))
 
 
 def _above_rounding(sums: list[Array], sizes: list[Array]) -> list[Array]:

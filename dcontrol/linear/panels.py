@@ -2,7 +2,7 @@
 
 The half circle is cut into panels, each short beside its distance from the nearest pole. There the
 response is analytic, so its interpolant converges geometrically, and the interpolant's roots are
-the eigenvalues of a small colleague matrix. However sharp a resonance, the panels shrink to it.
+the eigenvalues of a small colleague matrix (Boyd, 2002). The panels shrink to any resonance.
 """
 
 import numpy as np
@@ -36,8 +36,11 @@ class Panels:
             halves.append(np.full(clear.sum(), half))
             half /= 2
             waiting = np.concatenate([waiting[~clear] - half, waiting[~clear] + half])
-        rising = np.argsort(np.concatenate(middles))
-        self.middles, self.halves = np.concatenate(middles)[rising], np.concatenate(halves)[rising]
+        ascending = np.argsort(np.concatenate(middles))
+        self.middles, self.halves = (
+            np.concatenate(middles)[ascending],
+            np.concatenate(halves)[ascending],
+        )
         self.nodes = (self.middles[:, None] + self.halves[:, None] * _NODES[None]).ravel()
 
     def roots(self, values: np.ndarray) -> np.ndarray:

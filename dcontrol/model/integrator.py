@@ -1,23 +1,22 @@
 """Integrate over one sample, with a fixed number of substeps or as many as accuracy needs.
 
-The adaptive mode doubles the substeps until the result stops changing, and treats derivatives the
-same way. An ordinary step-size controller would not do: at an equilibrium it sees no error, takes
-one long step, and so gives a wrong Jacobian just where stability is judged.
+The adaptive mode doubles the substeps until the result stops changing (Richardson extrapolation),
+and treats derivatives the same way. diffrax's step-size controller would not do: at an equilibrium
+it sees no error, takes one long step, and so gives a wrong Jacobian just where stability is judged.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import jax
-import jax.core
 import jax.numpy as jnp
 from jax import lax
 from jax.custom_derivatives import SymbolicZero
 
-from ..runtime.arrays import Array
+from ..runtime.arrays import Array, Scalar
+from ..runtime.closures import closure_convert
 from ..runtime.registry import stored
-from .schemes import RK4, Field, Rosenbrock, Scheme
+from .schemes import RK4, TSIT5, Field, Rosenbrock, Scheme
 
 Run = Callable[..., Array]
 """(scheme, substeps, *arrays) -> the change in x over the sample, or a derivative of that."""
@@ -26,7 +25,10 @@ Run = Callable[..., Array]
 @stored("Integrator")
 @dataclass(frozen=True)
 class Integrator:
-    """`scheme=None` is RK4, or a Rosenbrock method if stiff. `substeps=None` is adaptive."""
+    """`substeps=None` is adaptive.
+
+    `scheme=None` is then Tsit5, or RK4 in float32, and a Rosenbrock method if stiff; else RK4.
+    """
 
     scheme: Scheme | None = None
     substeps: int | None = None
@@ -35,39 +37,34 @@ class Integrator:
         """The state after `dt`."""
         if self.substeps is not None:
             return x + change(self.scheme or RK4, self.substeps, field, x, dt)
-        closed = jax.make_jaxpr(lambda x: field(x))(x)
+        captured, structure = jax.tree.flatten(closure_convert(field, x))
 
-        def run(scheme: Scheme, substeps: Any, x: Array, *captured: Array) -> Array:
-            def explicit_field(x: Array) -> Array:
-                return jax.core.eval_jaxpr(closed.jaxpr, captured, x)[0]
+        def run(scheme: Scheme, substeps: int | jax.Array, x: Array, *captured: Array) -> Array:
+            return change(scheme, substeps, structure.unflatten(captured), x, dt)
 
-            return change(scheme, substeps, explicit_field, x, dt)
+        # The higher order pays only for the tolerance of float64.
+        explicit = TSIT5 if x.dtype == jnp.float64 else RK4
+        schemes = (explicit, Rosenbrock()) if self.scheme is None else (self.scheme,)
+        return x + _converged(run, schemes, jnp.asarray)(x, *captured)
 
-        schemes = (RK4, Rosenbrock()) if self.scheme is None else (self.scheme,)
-        return x + _converged(run, schemes, jnp.asarray)(x, *closed.consts)
 
-
-def change(scheme: Scheme, substeps: Any, field: Field, x: Array, dt: float) -> Array:
+def change(scheme: Scheme, substeps: int | Array, field: Field, x: Array, dt: float) -> Array:
     """The change in x over `dt`. It is summed apart from x, which may be far larger."""
-    if isinstance(substeps, int):
-        h = dt / substeps
-        if substeps == 1:
-            return scheme.change(field, x, h)
-        return lax.scan(
-            lambda total, _: (total + scheme.change(field, x + total, h), None),
-            jnp.zeros_like(x),
-            length=substeps,
-        )[0]
-    step = dt / substeps.astype(x.dtype)
-    return lax.fori_loop(
-        0,
-        substeps,
-        lambda _, total: total + scheme.change(field, x + total, step),
-        jnp.zeros_like(x),
-    )
+    x = jnp.asarray(x)
+
+    def step(total: jax.Array, h: Scalar) -> jax.Array:
+        return total + scheme.change(field, x + total, h)
+
+    if not isinstance(substeps, int):
+        h = dt / substeps.astype(x.dtype)
+        return lax.fori_loop(0, substeps, lambda _, total: step(total, h), jnp.zeros_like(x))
+    if substeps == 1:
+        return scheme.change(field, x, dt)
+    h = dt / substeps
+    return lax.scan(lambda total, _: (step(total, h), None), jnp.zeros_like(x), length=substeps)[0]
 
 
-def _converged(run: Run, schemes: tuple[Scheme, ...], base: Callable[[Array], Any]) -> Run:
+def _converged(run: Run, schemes: tuple[Scheme, ...], base: Callable[[Array], Scalar]) -> Run:
     """The limit of `run` for many substeps. The result gets added to `base(x)`."""
 
     @jax.custom_jvp
@@ -84,11 +81,11 @@ def _converged(run: Run, schemes: tuple[Scheme, ...], base: Callable[[Array], An
             done |= excess <= 1
         return best
 
-    def jvp(args: tuple[Array, ...], tangents: tuple[Any, ...]) -> tuple[Array, Array]:
+    def jvp(args: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[Array, Array]:
         moving = [i for i, t in enumerate(tangents) if not isinstance(t, SymbolicZero)]
         moving = [i for i in moving if jnp.issubdtype(tangents[i].dtype, jnp.floating)]
 
-        def sensitivity(scheme: Scheme, substeps: Any, *args: Array) -> Array:
+        def sensitivity(scheme: Scheme, substeps: int | jax.Array, *args: Array) -> Array:
             def of(*args: Array) -> Array:
                 return run(scheme, substeps, *args).ravel()
 
@@ -105,8 +102,8 @@ def _converged(run: Run, schemes: tuple[Scheme, ...], base: Callable[[Array], An
 
 
 def _refine(
-    run: Run, scheme: Scheme, args: tuple[Array, ...], like: Array, base: Any, skip: Array
-) -> tuple[Array, Array, Array]:
+    run: Run, scheme: Scheme, args: Sequence[Array], like: Array, base: Scalar, skip: Array
+) -> tuple[Array, ...]:
     """The extrapolated result, its last change, and that change over the tolerance."""
     eps = float(jnp.finfo(like.dtype).eps)
     relative, floor = max(1e-7, 100 * eps), max(1e-13, eps)
@@ -126,8 +123,5 @@ def _refine(
 
     unknown, inf = jnp.full_like(like, jnp.nan), jnp.array(jnp.inf, like.dtype)
     hopeless = skip | ~jnp.isfinite(args[0]).all()
-    return lax.while_loop(
-        lambda state: ~hopeless & (state[0] <= most) & (state[4] > 1),
-        double,
-        (jnp.array(1), unknown, unknown, inf, inf),
-    )[2:]
+    start = (jnp.array(1), unknown, unknown, inf, inf)
+    return lax.while_loop(lambda s: ~hopeless & (s[0] <= most) & (s[4] > 1), double, start)[2:]
