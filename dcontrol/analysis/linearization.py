@@ -1,27 +1,50 @@
 """The closed-loop step as a map of one vector, opened at the inputs and outputs."""
 
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple, TypeVar
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.flatten_util import ravel_pytree
+from jaxtyping import Bool
 
 from ..linear.dense import iterate, module
 from ..model.plant import Plant
+from ..model.policy import Policy
 from ..model.signals import WIDE
-from ..runtime.arrays import Array
+from ..runtime.arrays import Array, Scalar
 from ..simulation import loop as closed
+
+T = TypeVar("T")
 
 _MIXTURES = 8
 
 
-class LoopPoint(NamedTuple):
-    """A loop's state as a vector, the plant's part first. `rest` holds its integers and flags."""
+def ravel_floats(tree: T) -> tuple[jax.Array, Callable[[Array], T]]:
+    """The floating-point arrays of a tree as one vector, and the map from one to such a tree."""
+    floats, others = eqx.partition(tree, eqx.is_inexact_array)
+    vector, unravel = ravel_pytree(floats)
+    return vector, lambda new: eqx.combine(unravel(jnp.asarray(new, vector.dtype)), others)
 
-    vector: Any
-    rest: closed.LoopState
+
+class LoopPoint(NamedTuple):
+    """A loop's state as a vector, the plant's part first. `template` has its integers and flags."""
+
+    vector: Array
+    template: closed.LoopState
+
+    @staticmethod
+    def of(state: closed.LoopState) -> "LoopPoint":
+        return LoopPoint(ravel_floats(state)[0], state)
+
+    @property
+    def state(self) -> closed.LoopState:
+        return ravel_floats(self.template)[1](self.vector)
+
+    def shifted(self, change: Array) -> "LoopPoint":
+        return self._replace(vector=self.vector + change)
 
 
 class Linearized(NamedTuple):
@@ -38,32 +61,18 @@ class Linearized(NamedTuple):
     before: Array
     """The vector of the point that the step starts from."""
 
-
-def _is_real(leaf: Any) -> bool:
-    return eqx.is_inexact_array(leaf)
-
-
-def as_point(loop: closed.LoopState) -> LoopPoint:
-    return LoopPoint(ravel_pytree(eqx.filter(loop, _is_real))[0], loop)
-
-
-def as_loop(point: LoopPoint) -> closed.LoopState:
-    moving, fixed = eqx.partition(point.rest, _is_real)
-    return eqx.combine(ravel_pytree(moving)[1](point.vector), fixed)
-
-
-def first_point(plant: Plant, policy: Any, x: Array, u: Array) -> LoopPoint:
-    return as_point(closed.begin(plant, policy.converged(), x, u))
-
-
-def advance(plant: Plant, policy: Any, reference: Any, point: LoopPoint) -> Array:
-    """The next state's vector."""
-    after, _ = closed.step(plant, policy.converged(), as_loop(point), reference=reference)
-    return as_point(after).vector
+    @property
+    def A(self) -> Array:
+        """The Jacobian of the next state by the state."""
+        return self.jacobian[: len(self.before), : len(self.before)]
 
 
 def linearized(
-    plant: Plant, policy: Any, reference: Any, point: LoopPoint, mixtures: Array | None = None
+    plant: Plant,
+    policy: Policy,
+    reference: Array | None,
+    point: LoopPoint,
+    mixtures: Array | None = None,
 ) -> Linearized:
     """The step from `point`. `mixtures`, a row each, are the combinations of y to open it at."""
     size, m, p = len(point.vector), len(plant.inputs), len(plant.outputs)
@@ -71,15 +80,17 @@ def linearized(
         mixtures = np.random.default_rng(0).normal(0, p**-0.5, (_MIXTURES, p))
     mixtures = None if mixtures is None else mixtures.astype(point.vector.dtype)
 
-    def opened(moved: Array) -> tuple[tuple[Array, Array], Any]:
-        state, to_input, to_output = jnp.split(moved, [size, size + m])
+    def opened(moved: Array) -> tuple[tuple[Array, Array], tuple[LoopPoint, closed.Sample]]:
+        vector, to_input, to_output = jnp.split(moved, [size, size + m])
         to_output = to_output if mixtures is None else to_output @ mixtures
         taps = closed.Taps(sensor=lambda y: y + to_output, actuator=lambda u: u + to_input)
-        loop = as_loop(LoopPoint(state, point.rest))
-        after, sample = closed.step(plant, policy.converged(), loop, taps, reference=reference)
-        y = sample.output if mixtures is None else mixtures @ sample.output
-        signals = jnp.concatenate([as_point(after).vector, sample.u, y])
-        return (signals, sample.command), (as_point(after), sample)
+        state = point._replace(vector=vector).state
+        state, sample = closed.step(plant, policy.converged(), state, taps, reference=reference)
+        after, y = (
+            LoopPoint.of(state),
+            sample.output if mixtures is None else mixtures @ sample.output,
+        )
+        return (jnp.concatenate([after.vector, sample.u, y]), sample.command), (after, sample)
 
     nothing = jnp.zeros(m + (p if mixtures is None else len(mixtures)), point.vector.dtype)
     slopes, values = jax.jacfwd(opened, has_aux=True)(jnp.concatenate([point.vector, nothing]))
@@ -91,15 +102,20 @@ def plant_size(plant: Plant) -> int:
     return len(plant.states) + plant.signals.held * len(plant.inputs)
 
 
-def acting(plant: Plant, local: Linearized) -> Any:
-    """Which states take part in the loop: the plant's, and the policy's that change and reach u."""
-    xp, size = module(local.jacobian), len(local.after.vector)
-    J, own = local.jacobian[:size], xp.arange(size) >= plant_size(plant)
-    able = own & ~(xp.eye(*J.shape) == J).all(1)
+def reachable(links: Bool[Array, "n n"], start: Bool[Array, " n"]) -> Bool[Array, " n"]:
+    """The nodes that paths from `start` lead to, where `links[i, j]` leads from j to i."""
 
-    def widen(state: tuple[Any, Any]) -> tuple[Any, Any]:
-        more = able & ~state[1] & ((J[:, :size] != 0) & state[1][:, None]).any(0)
+    def widen(state: tuple[Scalar, Array]) -> tuple[Scalar, Array]:
+        more = ~state[1] & (links & state[1][None]).any(1)
         return more.any(), state[1] | more
 
-    direct = able & (local.command_slope[:, :size] != 0).any(0)
-    return ~own | iterate(lambda state: state[0], widen, (xp.array(True), direct))[1]
+    return iterate(lambda state: state[0], widen, (start.any(), start))[1]
+
+
+def acting(plant: Plant, local: Linearized) -> Array:
+    """Which states take part in the loop: the plant's, and the policy's that change and reach u."""
+    xp, size = module(local.jacobian), len(local.before)
+    J, own = local.jacobian[:size], xp.arange(size) >= plant_size(plant)
+    changes = own & ~(xp.eye(*J.shape) == J).all(1)
+    direct = changes & (local.command_slope[:, :size] != 0).any(0)
+    return ~own | reachable((local.A.T != 0) & changes[:, None], direct)

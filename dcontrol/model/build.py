@@ -2,16 +2,18 @@
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any, TypedDict, Unpack
+from typing import TYPE_CHECKING, TypeAlias, TypedDict, Unpack
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import PyTree
 
 from ..compiler.lower import reaches
 from ..errors import InputError
 from ..runtime import checks
-from ..runtime.arrays import Array, is_eager
+from ..runtime.arrays import Array, ArrayLike, is_eager
+from ..runtime.jit import jit
 from ..runtime.precision import precise
 from ..runtime.registry import stored
 from ..runtime.user_code.function import UserFunction, trace
@@ -19,28 +21,34 @@ from . import signals as sig
 from .integrator import Integrator
 from .plant import Plant, as_parameters
 from .schemes import from_diffrax
+from .signals import Names
+
+if TYPE_CHECKING:
+    from diffrax import AbstractSolver
+
+Function: TypeAlias = Callable[..., ArrayLike]
 
 
 class Options(TypedDict, total=False):
     """The keywords that `continuous` and `discrete` share."""
 
-    params: Any
-    output: Callable[..., Any] | None
-    outputs: Sequence[str] | int | None
-    input_limits: Any
+    params: PyTree
+    output: Function | None
+    outputs: Names | None
+    input_limits: sig.Limits | None
     angles: Sequence[str]
-    process_noise: Any
-    sensor_noise: Any
+    process_noise: ArrayLike | None
+    sensor_noise: ArrayLike | None
     delay: float
 
 
 def continuous(
-    f: Callable[..., Any],
+    f: Function,
     *,
     dt: float,
-    states: Sequence[str] | int,
-    inputs: Sequence[str] | int,
-    solver: Any = None,
+    states: Names,
+    inputs: Names,
+    solver: "AbstractSolver | None" = None,
     substeps: int | None = None,
     **options: Unpack[Options],
 ) -> Plant:
@@ -59,7 +67,7 @@ def continuous(
     """
     scheme = None if solver is None else from_diffrax(solver)
     substeps = None if substeps is None else checks.count(substeps, "substeps")
-    plant = _build(f, Integrator(scheme, substeps), dt, states, inputs, **options)
+    plant = _build(f, Integrator(scheme, substeps), dt, states, inputs, options)
     if solver is not None:
         once = plant.with_integrator(Integrator(scheme, 1))
         zeros = [np.zeros(len(plant.states)), np.zeros(len(plant.inputs))]
@@ -68,37 +76,31 @@ def continuous(
 
 
 def discrete(
-    f: Callable[..., Any],
-    *,
-    dt: float,
-    states: Sequence[str] | int,
-    inputs: Sequence[str] | int,
-    **options: Unpack[Options],
+    f: Function, *, dt: float, states: Names, inputs: Names, **options: Unpack[Options]
 ) -> Plant:
     """A plant whose next state is `f(x, u, p)`. The other arguments are those of `continuous`."""
-    return _build(f, None, dt, states, inputs, **options)
+    return _build(f, None, dt, states, inputs, options)
 
 
 def _build(
-    f: Any,
+    f: Function,
     integrator: Integrator | None,
-    dt: Any,
-    states: Any,
-    inputs: Any,
-    *,
-    params: Any = None,
-    output: Any = None,
-    outputs: Any = None,
-    input_limits: Any = None,
-    angles: Sequence[str] = (),
-    process_noise: Any = None,
-    sensor_noise: Any = None,
-    delay: float = 0,
+    dt: float,
+    states: Names,
+    inputs: Names,
+    options: Options,
 ) -> Plant:
+    for unknown in options.keys() - Options.__annotations__.keys():
+        raise TypeError(f"A plant got an unexpected keyword argument {unknown!r}.")
+    output, outputs, angles = (
+        options.get("output"),
+        options.get("outputs"),
+        options.get("angles", ()),
+    )
     dt = checks.number(dt, "dt")
     states, inputs = sig.names(states, "states", "x"), sig.names(inputs, "inputs", "u")
-    low, high = sig.limits(input_limits, inputs, "input_limits")
-    params = as_parameters(params)
+    low, high = sig.limits(options.get("input_limits"), inputs, "input_limits")
+    params = as_parameters(options.get("params"))
     examples = (np.zeros(len(states)), np.zeros(len(inputs)), params)
     dynamics = UserFunction.of(f, "f", examples, (len(states),))
     if outputs is not None:
@@ -106,12 +108,11 @@ def _build(
         if output is None and not (counted and len(outputs) == len(states)):
             checks.known(outputs, states, "outputs")
     if output is not None:
-        output = UserFunction.of(output, "output", examples, outputs and (len(outputs),))
+        output = UserFunction.of(output, "output", examples, (len(outputs),) if outputs else None)
         outputs = outputs or sig.names(output.shape[0], "outputs", "y")
     elif outputs is not None and set(outputs) <= set(states) and outputs != states:
-        output = UserFunction.of(
-            Selection(tuple(map(states.index, outputs))), "outputs", examples, None
-        )
+        selection = Selection(tuple(map(states.index, outputs)))
+        output = UserFunction.of(selection, "outputs", examples, None)
     outputs = outputs or states
     angles = (angles,) if isinstance(angles, str) else tuple(angles)
     checks.known(angles, states + outputs, "angles")
@@ -129,9 +130,9 @@ def _build(
         high,
         state_angles,
         output_angles,
-        _deviations(process_noise, len(states), "process_noise"),
-        _deviations(sensor_noise, len(outputs), "sensor_noise"),
-        checks.samples(checks.number(delay, "delay", zero=True), dt),
+        _deviations(options, "process_noise", len(states)),
+        _deviations(options, "sensor_noise", len(outputs)),
+        checks.samples(checks.number(options.get("delay", 0), "delay", zero=True), dt),
         output is not None and _uses_input(output, examples),
     )
     return Plant(dynamics, output, params, signals, integrator)
@@ -144,30 +145,33 @@ class Selection:
 
     indices: tuple[int, ...]
 
-    def __call__(self, x: Array, u: Array, p: Any) -> Array:
+    def __call__(self, x: Array, u: Array, p: PyTree) -> Array:
         return jnp.stack([x[i] for i in self.indices])
 
 
-def _deviations(given: Any, size: int, name: str) -> np.ndarray:
+def _deviations(options: Options, name: str, size: int) -> np.ndarray:
+    given = options.get(name)
     values = np.asarray(checks.for_each(0 if given is None else given, size, name))
     if np.any(values < 0):
         raise InputError(f"`{name}` is a standard deviation and cannot be negative: {given!r}.")
     return values
 
 
-def _uses_input(output: UserFunction, examples: tuple[Any, ...]) -> bool:
+def _uses_input(output: UserFunction, examples: tuple[Array, Array, PyTree]) -> bool:
     x, u, params = examples
     closed = jax.make_jaxpr(lambda x, u: output(x, u, params, dtype=x.dtype))(x, u)
     return bool(reaches(closed)[0, 1])
 
 
 @precise
-def _turn_with(output: UserFunction, angles: np.ndarray, examples: tuple[Any, ...]) -> Any:
+def _turn_with(
+    output: UserFunction, angles: np.ndarray, examples: tuple[Array, Array, PyTree]
+) -> np.ndarray:
     """The outputs that gain a whole turn when an angle does: they wrap too, named or not."""
     x, u, params = examples
     if not (angles.any() and is_eager()):
         return np.zeros(output.shape, bool)
     x = x + 0.3 + 2 * np.pi * np.eye(len(x))[angles]
     points = np.vstack([np.full(len(angles), 0.3), x])
-    y = np.asarray(jax.jit(jax.vmap(lambda x: output(x, u, params, dtype=x.dtype)))(points))
+    y = np.asarray(jit(jax.vmap(lambda x: output(x, u, params, dtype=x.dtype)), brief=True)(points))
     return np.isclose(np.abs(y[1:] - y[0]), 2 * np.pi, rtol=1e-6).any(0)

@@ -1,7 +1,7 @@
 """Batches of episodes, and the goal of each."""
 
 import itertools
-from typing import Any
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +9,7 @@ import numpy as np
 
 from ..errors import InputError
 from ..runtime.jit import jit
+from ..runtime.trees import chosen
 from .task import Episode, Task
 from .trim import Equilibrium, equilibrium
 
@@ -16,14 +17,13 @@ MOST_CORNERS = 64
 
 
 @jit(brief=True)
-def draw(task: Task, key: Any, count: int, dtype: Any) -> Episode:
+def draw(task: Task, key: jax.Array, count: int, dtype: np.dtype | type) -> Episode:
     """`count` random episodes."""
     return jax.vmap(lambda key: task.draw(key, dtype))(jax.random.split(key, count))
 
 
 def goal_moves(task: Task) -> bool:
-    low, high, _ = spans(task)
-    return bool(np.any(high > low))
+    return ranges(task)[0] > 0
 
 
 @jit(brief=True)
@@ -39,14 +39,13 @@ def goals(task: Task, episodes: Episode) -> Equilibrium:
     def one(episode: Episode) -> Equilibrium:
         wanted = jnp.concatenate([x, u, y if episode.reference is None else episode.reference])
         found = equilibrium(task.plant_for(episode), jnp.concatenate([x, u]), rows, rows @ wanted)
-        return jax.tree.map(lambda a, b: jnp.where(found.ok, a, b), found, unheld)
+        return chosen(found.ok, found, Equilibrium(x, u, y, jnp.array(False)))
 
-    unheld = Equilibrium(x, u, y, jnp.array(False))
     return jax.vmap(one)(episodes)
 
 
-def spans(task: Task) -> tuple[np.ndarray, np.ndarray, Any]:
-    """The ends of all that varies, as vectors, and the map from such a vector to an episode."""
+def ranges(task: Task) -> tuple[int, Callable[[np.ndarray], Episode]]:
+    """How many numbers vary, and the episode with each of them at a share of its range."""
 
     def end(name: str) -> Episode:
         reference = None if task.references is None else getattr(task.references, name)
@@ -55,13 +54,15 @@ def spans(task: Task) -> tuple[np.ndarray, np.ndarray, Any]:
 
     leaves, structure = jax.tree.flatten(end("low"))
     cuts = np.cumsum([np.size(leaf) for leaf in leaves])[:-1]
+    low, high = (np.hstack([np.ravel(a) for a in jax.tree.leaves(end(e))]) for e in ("low", "high"))
 
-    def episode_at(point: np.ndarray) -> Episode:
+    def episode_at(shares: np.ndarray) -> Episode:
+        point = low.copy()
+        point[high > low] += shares * (high - low)[high > low]
         parts = zip(np.split(point, cuts), leaves, strict=True)
         return structure.unflatten([part.reshape(np.shape(leaf)) for part, leaf in parts])
 
-    low, high = (np.hstack([np.ravel(a) for a in jax.tree.leaves(end(e))]) for e in ("low", "high"))
-    return low, high, episode_at
+    return int(np.sum(high > low)), episode_at
 
 
 def corner_shares(axes: int) -> np.ndarray:
@@ -75,12 +76,8 @@ def corner_shares(axes: int) -> np.ndarray:
 
 def corners(task: Task) -> Episode:
     """Episodes at the goal, with `vary` and `references` at their ends."""
-    low, high, unravel = spans(task)
-    free = np.flatnonzero(high > low)
-    picks = corner_shares(len(free))
-    points = np.tile(low, (len(picks), 1))
-    points[:, free] += picks * (high - low)[free]
-    return jax.tree.map(lambda *rows: np.stack(rows), *map(unravel, points))
+    axes, episode_at = ranges(task)
+    return jax.tree.map(lambda *rows: np.stack(rows), *map(episode_at, corner_shares(axes)))
 
 
 def require_goal(task: Task) -> None:

@@ -1,7 +1,8 @@
 """Find a task's goal, and decide what stays put when a set point or a parameter moves it."""
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from types import ModuleType
+from typing import TYPE_CHECKING
 
 import jax
 import jax.numpy as jnp
@@ -10,8 +11,9 @@ import scipy.linalg
 
 from ..errors import InputError
 from ..runtime import checks
-from ..runtime.arrays import Array, is_eager
+from ..runtime.arrays import Array, ArrayLike, Scalar, is_eager
 from ..runtime.jit import jit
+from ..runtime.trees import changed
 from ..runtime.user_code.function import UserFunction
 from . import trim
 from .curvature import curvature
@@ -19,36 +21,31 @@ from .nearest import nearest_equilibrium
 from .plant import Plant
 from .signals import wrap
 
+if TYPE_CHECKING:
+    from .task import Task
 
-class PartialTask(NamedTuple):
-    """The parts of a task that exist before its goal does."""
-
-    plant: Plant
-    cost: UserFunction | None
-    output_cost: UserFunction | None
-    starts: np.ndarray | None
-
-
-def stage_cost(cost: Any, output_cost: Any, x: Array, u: Array, y: Array, wanted: Any) -> Array:
-    return output_cost(y, u, wanted, dtype=x.dtype) if cost is None else cost(x, u, dtype=x.dtype)
+Ranges = dict[str, tuple[Scalar, Scalar]]
 
 
 def find(
-    problem: PartialTask, goal: Any, references: dict[str, tuple[Any, Any]]
+    plant: Plant,
+    goal: Mapping[str, ArrayLike] | ArrayLike | None,
+    references: Ranges,
+    output_cost: UserFunction | None,
+    starts: np.ndarray | None,
 ) -> tuple[trim.Equilibrium, np.ndarray | None]:
     """The nominal goal, and the rows of (x, u, y) that the user named for it, if any.
 
     A default goal that cannot be held is no error here, since not every task has an equilibrium.
     """
-    plant, starts = problem.plant, problem.starts
     n, m = len(plant.states), len(plant.inputs)
     guess = None if starts is None else starts.mean(0)
-    named, argument = None, "goal"
+    place, named = f"`goal` = {goal}", None
     if references:
-        named = np.eye(n + m + len(plant.outputs))[n + m :][_followed(problem, references)]
+        named = trim.output_rows(plant)[_followed(plant, output_cost, references)]
     learned = plant.data is not None and is_eager()
 
-    def search(rows: np.ndarray, targets: Any) -> trim.Equilibrium:
+    def search(rows: np.ndarray, targets: Array) -> trim.Equilibrium:
         if learned and (near := nearest_equilibrium(plant, rows, targets)).ok:
             return near
         return trim.search(plant, guess, None, rows, targets)
@@ -56,34 +53,31 @@ def find(
     if goal is None and named is not None:
         middle = [sum(references.get(name, (0, 0))) / 2 for name in plant.outputs]
         found = search(named, named[:, n + m :] @ checks.real(middle, "references"))
-        argument = "references"
+        place = "The middle of `references`"
     elif isinstance(goal, Mapping):
         rows, targets = trim.selection(plant, goal, "goal")
         found = search(rows, targets)
         named = rows if named is None or len(named) < min(len(rows), m) else named
     else:
         state = np.zeros(n) if goal is None else checks.vector(goal, n, "goal")
-        found = _at_state(problem, state)
-        if goal is None and learned and trim.why_not_held(plant, found):
-            return _amid_data(plant) or _or_zero(plant, found), named
+        found = _at_state(plant, state, starts)
         if goal is None:
-            return _or_zero(plant, found), named
+            amid = _amid_data(plant) if learned and trim.why_not_held(plant, found) else None
+            return amid or _or_zero(plant, found), named
     if is_eager() and (reason := trim.why_not_held(plant, found)):
-        place = "The middle of `references`" if argument == "references" else f"`goal` = {goal}"
         raise InputError(f"{place} cannot be held by any input: {reason}.")
     return found, named
 
 
 def _amid_data(plant: Plant) -> trim.Equilibrium | None:
     """A fitted plant's equilibrium with all outputs zero, or else the one amid its data."""
-    rows = np.eye(len(plant.states + plant.inputs + plant.outputs))[-len(plant.outputs) :]
+    rows = trim.output_rows(plant)
     tries = (nearest_equilibrium(plant, named, np.zeros(len(named))) for named in (rows, rows[:0]))
     return next((found for found in tries if not trim.why_not_held(plant, found)), None)
 
 
-def _at_state(problem: PartialTask, state: Any) -> trim.Equilibrium:
+def _at_state(plant: Plant, state: Array, starts: np.ndarray | None) -> trim.Equilibrium:
     """The equilibrium at `state`, or next to it if that was typed with few digits."""
-    plant, starts = problem.plant, problem.starts
     rows = np.eye(len(state), len(plant.states + plant.inputs + plant.outputs))
     exact = trim.search(plant, state, None, rows, state)
     if not is_eager() or exact.ok:
@@ -99,14 +93,13 @@ def _at_state(problem: PartialTask, state: Any) -> trim.Equilibrium:
 
 def _or_zero(plant: Plant, found: trim.Equilibrium) -> trim.Equilibrium:
     ok = found.ok & trim.within_limits(plant, found.u)
-    xp: Any = np if is_eager() else jnp
+    xp: ModuleType = np if is_eager() else jnp
     x, u = xp.zeros_like(found.x), xp.where(ok, found.u, np.clip(0, *plant.input_limits))
     return trim.Equilibrium(x, u, xp.nan_to_num(xp.asarray(plant.observe(x, u))), ok, plant.signals)
 
 
-def _followed(problem: PartialTask, references: dict[str, tuple[Any, Any]]) -> np.ndarray:
+def _followed(plant: Plant, cost: UserFunction | None, references: Ranges) -> np.ndarray:
     """Which outputs have a reference that the cost looks at; at most one for each input."""
-    plant, cost = problem.plant, problem.output_cost
     given = np.isin(plant.outputs, list(references))
     if not is_eager() or cost is None:
         return given
@@ -124,13 +117,12 @@ def _followed(problem: PartialTask, references: dict[str, tuple[Any, Any]]) -> n
 
 
 @jit(brief=True)
-def _local(problem: PartialTask, goal: trim.Equilibrium, steps: Array) -> tuple[Array, ...]:
-    plant, n, m = problem.plant, len(goal.x), len(goal.u)
+def _local(task: "Task", steps: Array) -> tuple[Array, ...]:
+    plant, goal, n, m = task.plant, task.goal, len(task.goal.x), len(task.goal.u)
     point = jnp.concatenate([goal.x, goal.u])
 
     def cost(signals: Array) -> Array:
-        x, u, y = jnp.split(signals, [n, n + m])
-        return stage_cost(problem.cost, problem.output_cost, x, u, y, goal.y)
+        return task.stage_cost(signals[:n], signals[n : n + m], signals[n + m :], None)
 
     return (
         jax.jacfwd(lambda point: plant.drift(point[:n], point[n:]))(point),
@@ -139,21 +131,23 @@ def _local(problem: PartialTask, goal: trim.Equilibrium, steps: Array) -> tuple[
     )
 
 
-def tracked(problem: PartialTask, goal: trim.Equilibrium, named: np.ndarray | None) -> np.ndarray:
+def tracked(task: "Task", named: np.ndarray | None, starts: np.ndarray | None) -> np.ndarray:
     """The rows E for which every episode's goal has `E (x, u, y)` at its wanted value.
 
     They are the named signals. Where the inputs are too few to hold all of those, or the goal is a
     whole state, they pick the equilibrium that is nearest by the cost's own weights.
     """
-    plant, n, m = problem.plant, len(goal.x), len(goal.u)
+    plant, goal, n, m = task.plant, task.goal, len(task.goal.x), len(task.goal.u)
     if named is not None and len(named) <= m:
         return named
     centre = np.concatenate([goal.x, goal.u, goal.y])
     steps = 1e-3 * (np.abs(centre) + 1e-2)
-    if problem.starts is not None:
-        spread = np.abs(wrap(problem.starts - goal.x, plant.signals.state_angles)).mean(0)
+    if starts is not None:
+        spread = np.abs(wrap(starts - goal.x, plant.signals.state_angles)).mean(0)
         steps[:n] = np.where(spread > 0, 1e-2 * spread, steps[:n])
-    drift, signals, weights = map(np.asarray, _local(problem, goal, steps))
+    # Without what plays no part, tasks that differ only in that share a compiled program.
+    bare = changed(task, horizon=0, start=None, references=None, vary={}, named=None)
+    drift, signals, weights = map(np.asarray, _local(bare, steps))
     weights = np.maximum(np.nan_to_num(weights), 0)
     weights[n : n + m] = 0
     if named is not None:

@@ -1,19 +1,16 @@
 """Jacobians of a plant, by autodiff. Input limits play no part in them."""
 
-from typing import Any
-
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.flatten_util import ravel_pytree
 from jaxtyping import Float
 
 from ..errors import InputError, SolveError
 from ..linear.statespace import StateSpace
 from ..runtime import checks
-from ..runtime.arrays import Array, is_eager
+from ..runtime.arrays import Array, ArrayLike, Scalar, is_eager
 from ..runtime.jit import jit
 from ..runtime.precision import precise
 from ..runtime.user_code.fingerprint import operations
@@ -38,12 +35,7 @@ def exact_at_equilibria(plant: Plant) -> Plant:
 
 def _one_if_smooth(plant: Plant, x: Array, u: Array) -> Array:
     """1; or NaN where a root at 0 leaves the plant with no slope, though it is given one."""
-
-    def both(point: Array) -> Array:
-        x, u = jnp.split(point, [len(plant.states)])
-        return jnp.concatenate([plant.f(x, u), plant.measure(x, u)])
-
-    point = lax.stop_gradient(jnp.concatenate([x, u]))
+    both, point = plant.f_and_y, lax.stop_gradient(jnp.concatenate([x, u]))
     if not operations(both, point) & SINGULAR:
         return jnp.ones((), x.dtype)
     with UNGUARDED(True):
@@ -59,30 +51,26 @@ def _one_if_smooth(plant: Plant, x: Array, u: Array) -> Array:
 
 @jit(brief=True)
 def _sampled(plant: Plant, x: Array, u: Array) -> tuple[Array, ...]:
-    state, unravel = ravel_pytree(sampled.steady(plant, x, u))
+    def advance(z: Array, u: Array) -> Array:
+        return sampled.advance(plant, sampled.from_vector(plant, z), u).vector
 
-    def advance(state: Array, u: Array) -> Array:
-        return ravel_pytree(sampled.advance(plant, unravel(state), u))[0]
-
-    C = jax.jacfwd(lambda state: sampled.measure(plant, unravel(state)))(state)
+    state = sampled.steady(plant, x, u).vector
+    C = jax.jacfwd(lambda z: sampled.measure(plant, sampled.from_vector(plant, z)))(state)
     A, B = jax.jacfwd(advance, (0, 1))(state, u)
     return A * _one_if_smooth(plant, x, u), B, C, jnp.zeros((len(C), len(u)), C.dtype)
 
 
 @jit(brief=True)
-def _continuous(plant: Plant, x: Array, u: Array) -> tuple[tuple[Array, ...], Array]:
+def _continuous(plant: Plant, x: Array, u: Array) -> tuple[tuple[Array, ...], Scalar]:
     """(A, B, C, D) of dx/dt, and whether the point is an equilibrium."""
     A, B = jax.jacfwd(plant.drift, (0, 1))(x, u)
     still = roots.is_root(plant.drift(x, u), jnp.hstack([A, B]), jnp.concatenate([x, u]))
-    return (
-        A * _one_if_smooth(plant, x, u),
-        B,
-        *jax.jacfwd(plant.measure, (0, 1))(x, u),
-    ), still.all()
+    C, D = jax.jacfwd(plant.measure, (0, 1))(x, u)
+    return (A * _one_if_smooth(plant, x, u), B, C, D), still.all()
 
 
 @precise
-def linearize(plant: Plant, x: Any, u: Any, continuous: bool = False) -> StateSpace:
+def linearize(plant: Plant, x: ArrayLike, u: ArrayLike, continuous: bool = False) -> StateSpace:
     """The linear model of deviations from (x, u): the sampled plant's, or the ODE's.
 
     The sampled model has D = 0: inputs that a delay or the output still holds are extra states.
@@ -123,7 +111,7 @@ def _local(plant: Plant, x: Array, u: Array) -> LocalJacobians:
 
 
 @precise
-def local_jacobians(plant: Plant, x: Any, u: Any) -> LocalJacobians:
+def local_jacobians(plant: Plant, x: ArrayLike, u: ArrayLike) -> LocalJacobians:
     """The continuous-time `B` and `C` at one point, or along leading axes of `x` and `u`.
 
     `x` may have one more row than `u`, as a simulation's has. That last state is left out.

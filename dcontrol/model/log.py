@@ -2,13 +2,13 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from ..errors import InputError
 from ..runtime import checks
+from ..runtime.arrays import ArrayLike
 from .signals import names
 
 
@@ -33,11 +33,11 @@ class Log:
 
     def __init__(
         self,
-        u: Any,
-        y: Any,
+        u: ArrayLike,
+        y: ArrayLike,
         *,
         dt: float,
-        cost: Any = None,
+        cost: ArrayLike | None = None,
         inputs: Sequence[str] | None = None,
         outputs: Sequence[str] | None = None,
     ) -> None:
@@ -51,25 +51,17 @@ class Log:
                 )
         if cost is not None and cost.shape[1] != 1:
             raise InputError(f"`cost` must have one number for each sample, not {cost.shape[1]}.")
-        fields = {
-            "u": u,
-            "y": y,
-            "dt": checks.number(dt, "dt"),
-            "cost": None if cost is None else cost[:, 0],
-            "inputs": _names(inputs, u, "inputs", "u"),
-            "outputs": _names(outputs, y, "outputs", "y"),
-        }
-        for name, value in fields.items():
-            object.__setattr__(self, name, value)
+        cost, dt = None if cost is None else cost[:, 0], checks.number(dt, "dt")
+        inputs, outputs = _names(inputs, u, "inputs", "u"), _names(outputs, y, "outputs", "y")
+        vars(self).update(u=u, y=y, dt=dt, cost=cost, inputs=inputs, outputs=outputs)
 
     @property
     def t(self) -> np.ndarray:
         """Seconds since the first sample."""
         return np.arange(len(self)) * self.dt
 
-    def with_inputs(self, u: Any) -> "Log":
-        named: Any = {"inputs": self.inputs, "outputs": self.outputs}
-        return Log(u, self.y, dt=self.dt, cost=self.cost, **named)
+    def with_inputs(self, u: ArrayLike) -> "Log":
+        return replace(self, u=u)
 
     def __len__(self) -> int:
         return len(self.y)
@@ -78,8 +70,7 @@ class Log:
         if not isinstance(rows, slice) or rows.step not in (None, 1):
             raise InputError("A log takes a run of rows, such as log[100:200].")
         cost = None if self.cost is None else self.cost[rows]
-        named: Any = {"inputs": self.inputs, "outputs": self.outputs}
-        return Log(self.u[rows], self.y[rows], dt=self.dt, cost=cost, **named)
+        return replace(self, u=self.u[rows], y=self.y[rows], cost=cost)
 
     def __repr__(self) -> str:
         outputs = self.outputs if len(self.outputs) <= 12 else len(self.outputs)
@@ -89,7 +80,7 @@ class Log:
         )
 
 
-def _table(values: Any, name: str) -> np.ndarray:
+def _table(values: ArrayLike, name: str) -> np.ndarray:
     if isinstance(values, np.ma.MaskedArray):
         values = np.ma.filled(values.astype(float), np.nan)
     table = np.asarray(checks.real(values, name, finite=False))
@@ -103,7 +94,9 @@ def _table(values: Any, name: str) -> np.ndarray:
     return table
 
 
-def _names(given: Any, table: np.ndarray, argument: str, prefix: str) -> tuple[str, ...]:
+def _names(
+    given: Sequence[str] | None, table: np.ndarray, argument: str, prefix: str
+) -> tuple[str, ...]:
     found = names(table.shape[1] if given is None else given, argument, prefix)
     if len(found) != table.shape[1]:
         raise InputError(
@@ -112,7 +105,7 @@ def _names(given: Any, table: np.ndarray, argument: str, prefix: str) -> tuple[s
     return found
 
 
-def as_logs(logs: Any) -> list[Log]:
+def as_logs(logs: Log | Sequence[Log]) -> list[Log]:
     """One log or several, checked to be of the same plant and to have inputs that move."""
     found = list(logs) if isinstance(logs, Sequence) else [logs]
     if not found or not all(isinstance(log, Log) for log in found):

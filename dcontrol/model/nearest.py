@@ -1,15 +1,17 @@
 """The equilibrium of a learned plant that is nearest to a goal.
 
-Its errors keep it from resting exactly where the real plant does, and away from its data it can
+Its errors move its equilibria from the real plant's, and away from its data it can
 have equilibria that mean nothing. So the search starts from the data, and allows a small miss.
 """
 
-from typing import Any
+import functools
+from collections.abc import Callable
+from typing import cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import scipy.optimize
+from scipy.optimize import least_squares
 
 from ..runtime.arrays import Array
 from ..runtime.jit import jit
@@ -31,7 +33,7 @@ def _signals(plant: Plant, points: Array) -> tuple[Array, Array]:
     return jax.vmap(both)(points), jax.jacfwd(both)(points[0])
 
 
-def nearest_equilibrium(plant: Plant, rows: np.ndarray, targets: Any) -> trim.Equilibrium:
+def nearest_equilibrium(plant: Plant, rows: np.ndarray, targets: Array) -> trim.Equilibrium:
     """One with `rows @ (x, u, y)` near `targets`. Without any rows, one amid the data."""
     points, own = np.asarray(plant.data), plant.signals
     n, values = len(plant.states), np.asarray(_signals(plant, points)[0])
@@ -50,13 +52,9 @@ def nearest_equilibrium(plant: Plant, rows: np.ndarray, targets: Any) -> trim.Eq
         return np.r_[residual(values[0]), pull * (point - centre)], np.vstack([J, np.diag(pull)])
 
     first = residual(values) * np.r_[np.full(n, 0.01), np.ones(len(rows))]
-    least_squares: Any = scipy.optimize.least_squares
-    results = [
-        least_squares(
-            lambda z: at(z)[0], points[i], lambda z: at(z)[1], x_scale=scale, max_nfev=100
-        )
-        for i in np.argsort(np.sum(first**2, 1))[:_TRIES]
-    ]
+    fit = cast(Callable, functools.partial(least_squares, x_scale=scale, max_nfev=100))
+    starts = points[np.argsort(np.sum(first**2, 1))[:_TRIES]]
+    results = [fit(lambda z: at(z)[0], start, lambda z: at(z)[1]) for start in starts]
     x, u = np.split(min(results, key=lambda result: result.cost).x, [n])
     x = wrap(x, own.state_angles)
     found = trim.search(plant, x, u, rows, targets, scale)

@@ -4,7 +4,6 @@ import dataclasses
 import math
 import numbers
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import equinox as eqx
 import jax
@@ -14,7 +13,7 @@ from jaxtyping import Float, PyTree
 
 from ..errors import InputError
 from ..runtime import checks
-from ..runtime.arrays import Array, cast, is_concrete, is_eager
+from ..runtime.arrays import Array, ArrayLike, cast, is_concrete, is_eager
 from ..runtime.jit import jit
 from ..runtime.registry import stored
 from ..runtime.user_code.function import UserFunction
@@ -28,7 +27,7 @@ class Plant(eqx.Module):
 
     dynamics: UserFunction
     output: UserFunction | None
-    params: Any
+    params: PyTree
     signals: sig.Signals = eqx.field(static=True)
     integrator: Integrator | None = eqx.field(static=True)
     """None for a plant in discrete time."""
@@ -68,11 +67,11 @@ class Plant(eqx.Module):
     def input_limits(self) -> tuple[np.ndarray, np.ndarray]:
         return self.signals.low.copy(), self.signals.high.copy()
 
-    def step(self, x: Any, u: Any) -> Float[Array, " n"]:
+    def step(self, x: ArrayLike, u: ArrayLike) -> Float[Array, " n"]:
         """The state one sample later, without noise, while `u` acts within its limits."""
         return _step(self, *self.point(x, u))
 
-    def observe(self, x: Any, u: Any = None) -> Float[Array, " p"]:
+    def observe(self, x: ArrayLike, u: ArrayLike | None = None) -> Float[Array, " p"]:
         """The output, without noise. `u` is needed only where the output depends on it."""
         if u is None and self.signals.feedthrough:
             raise InputError("This plant's output depends on its input: pass `u` too.")
@@ -82,7 +81,7 @@ class Plant(eqx.Module):
         self,
         *,
         dt: float | None = None,
-        params: Any = None,
+        params: PyTree = None,
         inputs: Sequence[str] | None = None,
         outputs: Sequence[str] | None = None,
     ) -> "Plant":
@@ -90,7 +89,7 @@ class Plant(eqx.Module):
 
         A dict of `params` need hold only those that change. `inputs` and `outputs` are new names.
         """
-        plant = self
+        plant, changes = self, {}
         if jax.tree.leaves(params):
             if isinstance(self.params, Mapping) and isinstance(params, Mapping):
                 checks.known(params, list(self.params), "params")
@@ -98,22 +97,18 @@ class Plant(eqx.Module):
             plant = plant._with_params(as_parameters(params))
         for kind, prefix, given in (("inputs", "u", inputs), ("outputs", "y", outputs)):
             if given is not None:
-                names, count = sig.names(given, kind, prefix), len(getattr(self, kind))
-                if len(names) != count:
+                changes[kind], count = sig.names(given, kind, prefix), len(getattr(self, kind))
+                if len(changes[kind]) != count:
                     raise InputError(f"`{kind}` must be {count} names, not {given!r}.")
-                renamed = dataclasses.replace(plant.signals, **{kind: names})
-                plant = dataclasses.replace(plant, signals=renamed)
-        if dt is not None and checks.number(dt, "dt") != self.dt:
+        if dt is not None and (dt := checks.number(dt, "dt")) != self.dt:
             if self.integrator is None:
                 raise InputError("`dt` of a discrete plant cannot change: its function fixes it.")
-            retimed = dataclasses.replace(
-                plant.signals,
-                dt=float(dt),
-                delay_steps=checks.samples(self.delay, float(dt)),
-                process_noise=self.signals.process_noise * math.sqrt(dt / self.dt),
-            )
-            plant = dataclasses.replace(plant, signals=retimed)
-        return plant
+            noise = self.signals.process_noise * math.sqrt(dt / self.dt)
+            changes.update(dt=dt, delay_steps=checks.samples(self.delay, dt), process_noise=noise)
+        return plant.with_signals(**changes) if changes else plant
+
+    def with_signals(self, **changes: object) -> "Plant":
+        return dataclasses.replace(self, signals=dataclasses.replace(self.signals, **changes))
 
     def _with_params(self, params: PyTree) -> "Plant":
         examples = (np.zeros(len(self.states)), np.zeros(len(self.inputs)), params)
@@ -121,7 +116,7 @@ class Plant(eqx.Module):
         output = self.output and self.output.for_arguments("output", examples)
         return dataclasses.replace(self, dynamics=dynamics, output=output, params=params)
 
-    def point(self, x: Any, u: Any) -> tuple[Any, Any]:
+    def point(self, x: ArrayLike, u: ArrayLike) -> tuple[Array, Array]:
         """A user's state and input, checked, as vectors of one precision."""
         x, u = checks.vector(x, len(self.states), "x"), checks.vector(u, len(self.inputs), "u")
         if is_eager():
@@ -157,6 +152,11 @@ class Plant(eqx.Module):
             return x
         return self.output(x, u, cast(self.params, x.dtype), dtype=x.dtype)
 
+    def f_and_y(self, point: Array) -> Array:
+        """`f` and the output as one vector, at the point (x, u)."""
+        x, u = jnp.split(point, [len(self.states)])
+        return jnp.concatenate([self.f(x, u), self.measure(x, u)])
+
     def __repr__(self) -> str:
         kind = "discrete" if self.integrator is None else "continuous"
         return (
@@ -175,19 +175,20 @@ def _observe(plant: Plant, x: Array, u: Array) -> Array:
     return plant.measure(x, plant.limit(u))
 
 
-def as_parameters(params: Any) -> Any:
+def as_parameters(params: PyTree) -> PyTree:
     """Numbers as float64 arrays, so that they can be differentiated and changed without tracing."""
 
-    def is_numbers(leaf: Any) -> bool:
+    def is_numbers(leaf: object) -> bool:
         leaves = jax.tree.leaves(leaf)
         return isinstance(leaf, list) and all(isinstance(a, numbers.Real) for a in leaves)
 
-    def convert(path: Any, leaf: Any) -> Any:
+    def convert(path: jax.tree_util.KeyPath, leaf: PyTree) -> PyTree:
         plain = isinstance(leaf, numbers.Real | list) and not isinstance(leaf, bool)
         if plain or (eqx.is_inexact_array(leaf) and is_concrete(leaf)):
-            value = checks.real(leaf, "params" + jax.tree_util.keystr(path), finite=False)
+            name = "params" + jax.tree_util.keystr(path)
+            value = checks.real(leaf, name, finite=False)  # pyright: ignore[reportArgumentType]
             if is_concrete(value) and np.isnan(np.asarray(value)).any():
-                raise InputError(f"`params{jax.tree_util.keystr(path)}` contains NaN.")
+                raise InputError(f"`{name}` contains NaN.")
             return value
         return leaf
 

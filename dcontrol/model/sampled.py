@@ -15,6 +15,16 @@ class Sampled(NamedTuple):
     x: Float[Array, " n"]
     held: Float[Array, "k m"]
 
+    @property
+    def vector(self) -> Array:
+        return jnp.concatenate([self.x, self.held.ravel()])
+
+
+def from_vector(plant: Plant, z: Array) -> Sampled:
+    """The inverse of `Sampled.vector`."""
+    n = len(plant.states)
+    return Sampled(z[:n], z[n:].reshape(plant.signals.held, len(plant.inputs)))
+
 
 def steady(plant: Plant, x: Array, u: Array) -> Sampled:
     """At `x`, after `u` has been applied for a long time."""

@@ -5,42 +5,47 @@ import functools
 import math
 import re
 import reprlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import TypeAlias, TypeVar, cast
 
 import jax.numpy as jnp
 import numpy as np
 
 from ..errors import InputError
 from ..runtime import checks
-from ..runtime.arrays import ArrayLike
+from ..runtime.arrays import Array, ArrayLike
 from ..runtime.registry import stored
 
 Limits: TypeAlias = Sequence[ArrayLike | None] | np.ndarray | Mapping[str, Sequence[float | None]]
 """`(low, high)`, each a number, one for each signal, or None; or `{name: (low, high)}`."""
 
+Names: TypeAlias = Sequence[str] | int
+"""Signals' names, or their count."""
+
+A = TypeVar("A", bound=Array)
+
 WIDE = 64
 """Beyond this many outputs, no array may have a row and a column for each, as pixels are many."""
 
 
-def wrap(difference: Any, is_angle: np.ndarray) -> Any:
+def wrap(difference: A, is_angle: np.ndarray) -> A:
     """The difference with its angles brought into [-pi, pi)."""
     if not is_angle.any():
         return difference
     xp = np if isinstance(difference, np.ndarray) else jnp
     turns = xp.floor(difference * (0.5 / math.pi) + 0.5)
-    return xp.where(is_angle, difference - 2 * math.pi * turns, difference)
+    return cast(A, xp.where(is_angle, difference - 2 * math.pi * turns, difference))
 
 
-def unrolled(x: Any, is_angle: np.ndarray) -> Any:
+def unrolled(x: Array, is_angle: np.ndarray) -> Array:
     """x with each angle as its sine, and their cosines at the end: it has no jump at any turn."""
     if not is_angle.any():
         return x
     return jnp.concatenate([jnp.where(is_angle, jnp.sin(x), x), jnp.cos(x[is_angle])])
 
 
-def clip(u: Any, low: Any, high: Any) -> Any:
+def clip(u: Array, low: ArrayLike, high: ArrayLike) -> Array:
     """`u` within its limits. On a limit, the derivative is that of the side that is inside."""
     low, high = np.array(low, u.dtype), np.array(high, u.dtype)
     if np.isfinite(low).any():
@@ -48,18 +53,17 @@ def clip(u: Any, low: Any, high: Any) -> Any:
     return jnp.where(u > high, high, u) if np.isfinite(high).any() else u
 
 
-def excess(u: Any, low: Any, high: Any) -> Any:
+def excess(u: Array, low: ArrayLike, high: ArrayLike) -> Array:
     """How far `u` is past its limits.
 
     `u - clip(u)` would not do: a compiler may round the two copies of `u` differently, and inside
     the limits the result must be exactly zero.
     """
-    return jnp.where(
-        (u < np.array(low, u.dtype)) | (u > np.array(high, u.dtype)), u - clip(u, low, high), 0
-    )
+    outside = (u < np.array(low, u.dtype)) | (u > np.array(high, u.dtype))
+    return jnp.where(outside, u - clip(u, low, high), 0)
 
 
-def names(given: Any, argument: str, prefix: str) -> tuple[str, ...]:
+def names(given: Names, argument: str, prefix: str) -> tuple[str, ...]:
     """Signal names from names or a count."""
     if isinstance(given, str):
         return (given,)
@@ -92,7 +96,9 @@ def check_same_names(
     )
 
 
-def limits(given: Any, size: int | tuple[str, ...], argument: str) -> tuple[np.ndarray, np.ndarray]:
+def limits(
+    given: Limits | None, size: int | tuple[str, ...], argument: str
+) -> tuple[np.ndarray, np.ndarray]:
     """The lower and upper limit of each input; infinite where there is none.
 
     Where `size` is the inputs' names, `given` may be `{name: (low, high)}`.
@@ -109,12 +115,13 @@ def limits(given: Any, size: int | tuple[str, ...], argument: str) -> tuple[np.n
     if isinstance(given, Mapping) or (hasattr(given, "__len__") and len(given) != 2):
         raise InputError(f"`{argument}` must be a pair (low, high), not {given!r}. {forms}")
     two_arrays = isinstance(given, tuple) and all(hasattr(end, "shape") for end in given)
+    ends = cast(np.ndarray, given)
     if isinstance(given, tuple | list):
-        given = [e if e is not None else sign * np.inf for e, sign in zip(given, (-1, 1))]  # noqa: B905
-    low, high = checks.interval(given, count, argument, finite=False)
+        ends = [e if e is not None else sign * np.inf for e, sign in zip(ends, (-1, 1))]  # noqa: B905
+    low, high = checks.interval(ends, count, argument, finite=False)
     if np.any(low == high):
         raise InputError(f"`{argument}` leaves an input no room: {low} to {high}. {forms}")
-    square = count == 2 and np.size(given[0]) == np.size(given[1]) == 2 and not two_arrays
+    square = count == 2 and np.size(ends[0]) == np.size(ends[1]) == 2 and not two_arrays
     if square and low[0] < low[1] and high[0] < high[1] and low[1] != high[0]:
         raise InputError(
             f"`{argument}` can be read in two ways: the first input may run from {low[0]:g} to "
@@ -146,7 +153,7 @@ class Constants:
         return hash(self._key)
 
     @functools.cached_property
-    def _key(self) -> tuple[Any, ...]:
+    def _key(self) -> tuple[Hashable, ...]:
         values = (getattr(self, field.name) for field in dataclasses.fields(self))
         return tuple((v.shape, v.tobytes()) if isinstance(v, np.ndarray) else v for v in values)
 

@@ -1,7 +1,7 @@
 """What to achieve with a plant: a cost, the starts, the goal, and what varies between episodes."""
 
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import equinox as eqx
 import jax
@@ -11,7 +11,8 @@ from jaxtyping import Float, PRNGKeyArray
 
 from ..errors import InputError
 from ..runtime import checks
-from ..runtime.arrays import Array, cast, is_eager
+from ..runtime.arrays import Array, ArrayLike, cast, is_eager
+from ..runtime.checks import Interval
 from ..runtime.jit import jit
 from ..runtime.precision import precise
 from ..runtime.registry import self_contained
@@ -19,6 +20,8 @@ from ..runtime.user_code.function import UserFunction
 from . import goals
 from .plant import Plant
 from .trim import Equilibrium
+
+Start: TypeAlias = Callable[[PRNGKeyArray], ArrayLike] | ArrayLike
 
 
 @self_contained
@@ -43,7 +46,7 @@ class OneOf(eqx.Module):
         return jnp.asarray(self.rows)[jax.random.randint(key, (), 0, len(self.rows), jnp.int32)]
 
 
-def uniform(low: Any, high: Any) -> Uniform:
+def uniform(low: ArrayLike, high: ArrayLike) -> Uniform:
     """A `start` for a task: each state uniformly between its `low` and `high`."""
     size = max(checks.real(low, "low").size, checks.real(high, "high").size)
     return Uniform(*checks.interval((low, high), size, "uniform(low, high)"))
@@ -92,13 +95,13 @@ class Task(eqx.Module):
         plant: Plant,
         *,
         horizon: int,
-        cost: Callable[..., Any] | None = None,
-        output_cost: Callable[..., Any] | None = None,
-        start: Any = None,
-        goal: Any = None,
-        references: Any = None,
-        vary: Mapping[str, Any] | None = None,
-        tolerance: Any = None,
+        cost: Callable[..., ArrayLike] | None = None,
+        output_cost: Callable[..., ArrayLike] | None = None,
+        start: Start | None = None,
+        goal: Mapping[str, ArrayLike] | ArrayLike | None = None,
+        references: Mapping[str, Interval] | Interval | None = None,
+        vary: Mapping[str, Interval] | None = None,
+        tolerance: ArrayLike | None = None,
     ) -> None:
         if not isinstance(plant, Plant):
             raise InputError("`plant` must come from dc.continuous or dc.discrete.")
@@ -108,12 +111,11 @@ class Task(eqx.Module):
             raise InputError("`references` needs an `output_cost(y, u, reference)`, not `cost`.")
         x, u, y = (np.zeros(len(names)) for names in (plant.states, plant.inputs, plant.outputs))
         self.plant, self.horizon = plant, checks.count(horizon, "horizon")
-        self.cost = None if cost is None else UserFunction.of(cost, "cost", (x, u), ())
-        self.output_cost = (
-            None
-            if output_cost is None
-            else UserFunction.of(output_cost, "output_cost", (y, u, y), ())
-        )
+        self.cost = self.output_cost = self.references = self.tracked = None
+        if cost is not None:
+            self.cost = UserFunction.of(cost, "cost", (x, u), ())
+        if output_cost is not None:
+            self.output_cost = UserFunction.of(output_cost, "output_cost", (y, u, y), ())
         self.vary = _ranges(plant, vary or {})
         self.tolerance = None if tolerance is None else _tolerance(plant, tolerance)
         ranges = _reference_ranges(plant, references)
@@ -121,20 +123,18 @@ class Task(eqx.Module):
             start = OneOf(plant.starts)
         draw = None if start is None else _start(start, len(x))
         starts = None if draw is None or not is_eager() else _sample_starts(draw)
-        problem = goals.PartialTask(plant, self.cost, self.output_cost, starts)
-        self.goal, self.named = goals.find(problem, goal, ranges)
+        self.goal, self.named = goals.find(plant, goal, ranges, self.output_cost, starts)
         self.start = draw or _start(self.goal.x, len(x))
-        self.references = None
         if ranges:
             xp = np if is_eager() else jnp
             ends = [ranges.get(name, (v, v)) for name, v in zip(plant.outputs, self.goal.y)]  # noqa: B905
             self.references = Uniform(*xp.asarray(ends).T)
-        moves = (self.vary or ranges) and is_eager() and self.goal.ok
-        self.tracked = goals.tracked(problem, self.goal, self.named) if moves else None
+        if (self.vary or ranges) and is_eager() and self.goal.ok:
+            self.tracked = goals.tracked(self, self.named, starts)
         if is_eager():
             _check_start(self, _sample_starts(self.start) if starts is None else starts)
 
-    def draw(self, key: PRNGKeyArray, dtype: Any) -> Episode:
+    def draw(self, key: PRNGKeyArray, dtype: np.dtype | type) -> Episode:
         """A random episode."""
         first, second, *others = jax.random.split(key, 2 + len(self.vary))
         params = {name: self.vary[name](k) for name, k in zip(sorted(self.vary), others)}  # noqa: B905
@@ -146,14 +146,17 @@ class Task(eqx.Module):
 
     def stage_cost(self, x: Array, u: Array, y: Array, reference: Array | None) -> Array:
         """The cost of one sample, whichever way it was given."""
+        if self.cost is not None:
+            return self.cost(x, u, dtype=x.dtype)
+        assert self.output_cost is not None
         reference = cast(self.goal.y, x.dtype) if reference is None else reference
-        return goals.stage_cost(self.cost, self.output_cost, x, u, y, reference)
+        return self.output_cost(y, u, reference, dtype=x.dtype)
 
     def __repr__(self) -> str:
         return f"Task({self.plant}, horizon={self.horizon}, goal={self.goal.x})"
 
 
-def _ranges(plant: Plant, vary: Mapping[str, Any]) -> dict[str, Uniform]:
+def _ranges(plant: Plant, vary: Mapping[str, Interval]) -> dict[str, Uniform]:
     if not isinstance(vary, Mapping):
         raise InputError("`vary` must be a dict from parameter names to (low, high).")
     checks.known(vary, list(plant.params) if isinstance(plant.params, Mapping) else [], "vary")
@@ -161,13 +164,15 @@ def _ranges(plant: Plant, vary: Mapping[str, Any]) -> dict[str, Uniform]:
     for name, pair in vary.items():
         shape = np.shape(plant.params[name])
         if hasattr(pair, "__len__"):
-            pair = [np.ravel(end) if np.ndim(end) else end for end in pair]
+            pair = [np.ravel(end) if np.ndim(end) else end for end in pair]  # pyright: ignore
         ends = checks.interval(pair, int(np.prod(shape)), f"vary[{name!r}]")
         ranges[name] = Uniform(*(end.reshape(shape) for end in ends))
     return ranges
 
 
-def _reference_ranges(plant: Plant, references: Any) -> dict[str, tuple[Any, Any]]:
+def _reference_ranges(
+    plant: Plant, references: Mapping[str, Interval] | Interval | None
+) -> goals.Ranges:
     if references is None:
         return {}
     if isinstance(references, Mapping):
@@ -178,14 +183,14 @@ def _reference_ranges(plant: Plant, references: Any) -> dict[str, tuple[Any, Any
     return dict(zip(plant.outputs, zip(low, high, strict=True), strict=True))
 
 
-def _tolerance(plant: Plant, tolerance: Any) -> Any:
+def _tolerance(plant: Plant, tolerance: ArrayLike) -> Array:
     values = checks.for_each(tolerance, len(plant.states), "tolerance", finite=False)
     if is_eager() and not np.all(values > 0):
         raise InputError(f"`tolerance` must be positive, not {tolerance!r}.")
     return values
 
 
-def _start(start: Any, states: int) -> UserFunction:
+def _start(start: Start, states: int) -> UserFunction:
     if not callable(start):
         state = checks.vector(start, states, "start")
         start = Uniform(state, state)

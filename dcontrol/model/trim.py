@@ -1,7 +1,6 @@
-"""Equilibria of a plant."""
+"""Equilibria of a plant, by Newton's method."""
 
 from collections.abc import Mapping
-from typing import Any
 
 import equinox as eqx
 import jax
@@ -12,9 +11,10 @@ from jaxtyping import Bool, Float
 
 from ..errors import InputError, SolveError
 from ..runtime import checks
-from ..runtime.arrays import Array, is_eager
+from ..runtime.arrays import Array, ArrayLike, is_eager
 from ..runtime.jit import jit
 from ..runtime.precision import precise
+from ..runtime.trees import take
 from ..solvers import roots
 from .plant import Plant
 from .signals import Signals
@@ -26,7 +26,7 @@ class Equilibrium(eqx.Module):
     x: Float[Array, " n"]
     u: Float[Array, " m"]
     y: Float[Array, " p"]
-    ok: Bool[Array, ""]
+    ok: Bool[Array, ""] | np.bool_
     signals: Signals | None = eqx.field(static=True, default=None)
     """The plant's, so that a controller that is placed here knows its limits and angles."""
 
@@ -39,7 +39,15 @@ def all_signals(plant: Plant, point: Array) -> Array:
     return jnp.concatenate([point, plant.measure(*jnp.split(point, [len(plant.states)]))])
 
 
-def selection(plant: Plant, values: Mapping[str, Any], argument: str) -> tuple[np.ndarray, Any]:
+def output_rows(plant: Plant) -> Float[np.ndarray, "p all"]:
+    """The rows that pick y out of (x, u, y)."""
+    first, p = len(plant.states) + len(plant.inputs), len(plant.outputs)
+    return np.eye(p, first + p, first)
+
+
+def selection(
+    plant: Plant, values: Mapping[str, ArrayLike], argument: str
+) -> tuple[np.ndarray, Array]:
     """The rows that pick the named signals out of (x, u, y), and the values asked of them."""
     if not isinstance(values, Mapping):
         raise InputError(f"`{argument}` must be a dict from signal names to values.")
@@ -50,7 +58,9 @@ def selection(plant: Plant, values: Mapping[str, Any], argument: str) -> tuple[n
     return rows, checks.real(targets, argument)
 
 
-def equilibrium(plant: Plant, guess: Array, rows: Any, targets: Any, scale: Any = None) -> Any:
+def equilibrium(
+    plant: Plant, guess: Array, rows: Array, targets: Array, scale: Array | None = None
+) -> Equilibrium:
     """The equilibrium near `guess` = (x, u) with `rows @ (x, u, y) = targets`, limits ignored."""
     n = len(plant.states)
     rows, targets = jnp.asarray(rows, guess.dtype), jnp.asarray(targets, guess.dtype)
@@ -64,25 +74,34 @@ def equilibrium(plant: Plant, guess: Array, rows: Any, targets: Any, scale: Any 
         return jnp.concatenate([cancelled, jnp.abs(lax.stop_gradient(targets))])
 
     guess = lax.stop_gradient(guess)
-    point, ok, J = roots.newton(roots.frozen(residual, guess), guess, scale=scale, noise=noise)
-    point = roots.implicit(residual, point, J, scale)
+    point, ok = roots.newton(roots.frozen(residual, guess), guess, scale=scale, noise=noise)
+    point = roots.implicit(residual, point, scale)
     return Equilibrium(point[:n], point[n:], plant.measure(point[:n], point[n:]), ok)
 
 
-def within_limits(plant: Plant, u: Any) -> Any:
+def within_limits(plant: Plant, u: Array) -> Array | np.bool_:
     low, high = plant.input_limits
     slack = 1e-9 * abs(u)
     return ((u + slack >= low) & (u - slack <= high)).all(-1)
 
 
 @jit(brief=True)
-def _first_that_works(plant: Plant, guesses: Array, rows: Any, targets: Any, scale: Any) -> Any:
+def _first_that_works(
+    plant: Plant, guesses: Array, rows: Array, targets: Array, scale: Array | None
+) -> Equilibrium:
     found = jax.vmap(lambda guess: equilibrium(plant, guess, rows, targets, scale))(guesses)
     best = jnp.argmax(found.ok * (1 + jax.vmap(lambda u: within_limits(plant, u))(found.u)))
-    return jax.tree.map(lambda a: a[best], found)
+    return take(found, best)
 
 
-def search(plant: Plant, x: Any, u: Any, rows: Any, targets: Any, scale: Any = None) -> Equilibrium:
+def search(
+    plant: Plant,
+    x: Array | None,
+    u: Array | None,
+    rows: np.ndarray,
+    targets: Array,
+    scale: Array | None = None,
+) -> Equilibrium:
     """`equilibrium` from several guesses, for where `x` or `u` is None or leads nowhere.
 
     Zero is often a bad guess: a square root has no slope there, and a square has none to follow.
@@ -122,7 +141,10 @@ def why_not_held(plant: Plant, found: Equilibrium) -> str | None:
 
 @precise
 def trim(
-    plant: Plant, x: Any = None, u: Any = None, fix: Mapping[str, Any] | None = None
+    plant: Plant,
+    x: ArrayLike | None = None,
+    u: ArrayLike | None = None,
+    fix: Mapping[str, ArrayLike] | None = None,
 ) -> Equilibrium:
     """An equilibrium near the guesses `x` and `u`, with the input within its limits.
 

@@ -2,16 +2,14 @@
 
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import jax
-import jax.core
 import jax.numpy as jnp
 import numpy as np
-from jax.tree_util import Partial
 from jaxtyping import Float
 
 from ..runtime.arrays import Array, cast
+from ..runtime.closures import closure_convert
 
 _NONE = np.zeros(0, np.float32)
 
@@ -41,20 +39,10 @@ class ControlProblem(NamedTuple):
         """The same problem as a pytree of arrays: what its functions captured is among them."""
         x, u = self.x0, self.low
         return cast(self._replace(step=None, cost=None, terminal=None), x.dtype)._replace(
-            step=_explicit(self.step, x, u),
-            cost=_explicit(self.cost, x, u),
-            terminal=_explicit(self.terminal, x),
+            step=closure_convert(self.step, x, u),
+            cost=closure_convert(self.cost, x, u),
+            terminal=closure_convert(self.terminal, x),
         )
-
-
-def _explicit(function: Callable[..., Any], *examples: Array) -> Partial:
-    closed, shapes = jax.make_jaxpr(lambda *args: function(*args), return_shape=True)(*examples)
-    jaxpr, structure = closed.jaxpr, jax.tree.structure(shapes)
-
-    def call(captured: list[Array], *args: Array) -> Any:
-        return structure.unflatten(jax.core.eval_jaxpr(jaxpr, captured, *args))
-
-    return Partial(call, list(closed.consts))
 
 
 class Plan(NamedTuple):

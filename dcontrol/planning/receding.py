@@ -1,18 +1,21 @@
 """Plan again at each sample, starting from the last plan."""
 
 import dataclasses
+import functools
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 
 from ..errors import InputError
 from ..model.signals import Constants, clip
 from ..runtime import checks
-from ..runtime.arrays import Array
+from ..runtime.arrays import Array, ArrayLike
 from ..runtime.registry import stored
+from ..runtime.trees import chosen
 from .ilqr import Status
 from .problem import ControlProblem, Plan, TerminalLaw
 from .solve import solve
@@ -40,15 +43,20 @@ class Planner(Constants):
 
     @staticmethod
     def of(
-        horizon: Any, iterations: Any, tolerance: Any, rate_limits: Any, inputs: int, dt: float
+        horizon: int,
+        iterations: int,
+        tolerance: float,
+        rate_limits: ArrayLike | None,
+        inputs: int,
+        dt: float,
     ) -> "Planner":
         """From users' arguments. `rate_limits` is per second: a size, or a tuple (low, high)."""
         rates = np.inf if rate_limits is None else rate_limits
+        read = functools.partial(checks.for_each, size=inputs, name="rate_limits", finite=False)
         ends = list(rates) if isinstance(rates, tuple | list) and len(rates) == 2 else []
         if not (ends and np.all(checks.real(ends[0], "rate_limits", finite=False) <= 0)):
-            size = checks.for_each(rates, inputs, "rate_limits", finite=False)
-            ends = [-size, size]
-        low, high = (checks.for_each(end, inputs, "rate_limits", finite=False) for end in ends)
+            ends = [-read(rates), rates]
+        low, high = (np.asarray(read(end)) for end in ends)
         if not np.all((low <= 0) & (high >= 0) & (low < high)):
             raise InputError(
                 "`rate_limits` must be a positive size, or (low, high) with zero between them, "
@@ -66,7 +74,7 @@ class Planner(Constants):
         """The law that this one tends to with a large budget. It needs no memory."""
         return dataclasses.replace(self, iterations=200, tolerance=1e-11, warm=False)
 
-    def blank(self, states: int, inputs: int, constraints: int, dtype: Any) -> Outcome:
+    def blank(self, states: int, inputs: int, constraints: int, dtype: DTypeLike) -> Outcome:
         """Before the first plan, for a problem of these sizes without its rate limits."""
         n, N = states + len(self.rated), self.horizon
         shapes = ((N + 1, n), (N, inputs), (N, inputs, n), (N, constraints + 2 * len(self.rated)))
@@ -74,7 +82,7 @@ class Planner(Constants):
         return Outcome(plan if self.warm else None, jnp.int32(0), jnp.int32(0))
 
     def replan(
-        self, problem: ControlProblem, before: Outcome, rest: TerminalLaw, last: Array
+        self, problem: ControlProblem, before: Outcome, law: TerminalLaw, last: Array
     ) -> tuple[Outcome, Array]:
         """The new outcome, and its first input. `last` is the input before, for the rate limits.
 
@@ -86,15 +94,15 @@ class Planner(Constants):
             old = dataclasses.replace(self, warm=True).blank(n, m, len(problem.most), dtype).plan
         assert old is not None
         if len(rated := self.rated):
-            problem, angles = self._with_rates(problem, last), jnp.pad(rest.angles, (0, len(rated)))
-            gain = jnp.pad(rest.gain, ((0, 0), (0, len(rated))))
-            rest = TerminalLaw(jnp.concatenate([rest.x, rest.u[rated]]), rest.u, gain, angles)
+            problem, angles = self._with_rates(problem, last), jnp.pad(law.angles, (0, len(rated)))
+            gain = jnp.pad(law.gain, ((0, 0), (0, len(rated))))
+            law = TerminalLaw(jnp.concatenate([law.x, law.u[rated]]), law.u, gain, angles)
         cold = (before.iterations == 0) | (before.plan is None)
-        guess = _shifted(old, problem.x0, rest, cold)
-        found = solve(problem, guess, rest, cold & self.warm, self.iterations, self.tolerance)
+        guess = _shifted(old, problem.x0, law, cold)
+        found = solve(problem, guess, law, cold & self.warm, self.iterations, self.tolerance)
         failed = found.status == Status.FAILED.value
-        plan = jax.tree.map(lambda a, b: jnp.where(failed, a, b), guess, found.plan)
-        u = jnp.where(jnp.isfinite(plan.u[0]), plan.u[0], jnp.nan_to_num(rest.u))[: len(last)]
+        plan = chosen(failed, guess, found.plan)
+        u = jnp.where(jnp.isfinite(plan.u[0]), plan.u[0], jnp.nan_to_num(law.u))[: len(last)]
         if len(rated):
             u = last + clip(u - last, self.slowest, self.fastest)
         return Outcome(plan if self.warm else None, found.status, found.iterations), u
@@ -125,8 +133,8 @@ class Planner(Constants):
         )
 
 
-def _shifted(old: Plan, x0: Array, rest: TerminalLaw, cold: Array) -> Plan:
-    """The old plan one sample on, then the resting law; only that law, if `cold`."""
+def _shifted(old: Plan, x0: Array, law: TerminalLaw, cold: Array) -> Plan:
+    """The old plan one sample on, then the terminal law; only that law, if `cold`."""
     later = jax.tree.map(lambda a: jnp.concatenate([a[1:], a[-1:]]), old)
-    x = jnp.where(cold, x0[None], later.x + rest.turns(later.x[0], x0)[None])
-    return rest.from_stage(later._replace(x=x), jnp.where(cold, 0, len(old.u) - 1))
+    x = jnp.where(cold, x0[None], later.x + law.turns(later.x[0], x0)[None])
+    return law.from_stage(later._replace(x=x), jnp.where(cold, 0, len(old.u) - 1))

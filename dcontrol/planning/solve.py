@@ -1,7 +1,6 @@
 """Solve a problem from one or several guesses, with the derivative of its optimum."""
 
 import functools
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,19 +10,23 @@ from jax import lax
 from ..linear.dense import product
 from ..linear.factors import times
 from ..runtime.arrays import Array
+from ..runtime.trees import chosen
 from .ilqr import Solution, Status, improve, second_order
 from .problem import ControlProblem, Plan, TerminalLaw
 from .sweep import Stages, free_inverse, sweep
 
+_Start = tuple[Plan, TerminalLaw, Array]
+"""The guess, the terminal law, and whether the guess is cold."""
+
 _COLD_BUDGET = 5
 _WAVES = np.array([(0.02, 1.0), (0.6, 1.0), (-0.6, 1.0), (0.6, 2.0), (-0.6, 2.0)])
-"""The open-loop guesses: the size of a sine wave about the resting input, and its periods."""
+"""The open-loop guesses: the size of a sine wave about the steady input, and its periods."""
 
 
 def solve(
     problem: ControlProblem,
     guess: Plan,
-    rest: TerminalLaw,
+    law: TerminalLaw,
     cold: Array,
     budget: int,
     tolerance: float,
@@ -33,23 +36,23 @@ def solve(
     If it is `cold` and not nearly right, or if it fails, other guesses are tried too. A derivative
     is that of the optimum, whatever the guess and the budget.
     """
-    return _solve(problem.explicit(), lax.stop_gradient((guess, rest, cold)), budget, tolerance)
+    return _solve(problem.explicit(), lax.stop_gradient((guess, law, cold)), budget, tolerance)
 
 
-def _search(problem: ControlProblem, hints: Any, budget: int, tolerance: float) -> Solution:
-    (guess, rest, cold), dtype = hints, problem.x0.dtype
+def _search(problem: ControlProblem, hints: _Start, budget: int, tolerance: float) -> Solution:
+    (guess, law, cold), dtype = hints, problem.x0.dtype
     steps = len(guess.u)
     phase = 2 * np.pi * (np.arange(steps) + 0.5) / steps
     waves = jnp.asarray(_WAVES[:, :1] * np.sin(_WAVES[:, 1:] * phase), dtype)
 
     def other(count: Array, best: Plan) -> Plan:
-        u = rest.u[None] + waves[count - 1][:, None] * problem.u_scale[None]
+        u = law.u[None] + waves[count - 1][:, None] * problem.u_scale[None]
         wave = jax.tree.map(jnp.zeros_like, guess)._replace(u=u)
         # A long plan can pass the goal and leave again, and no small change undoes that.
         to_go = jax.vmap(problem.terminal)(best.x)
         near = (to_go <= 0.03 * to_go[0]) & (count == len(waves) + 1)
-        arrived = rest.from_stage(best, jnp.where(near.any(), jnp.argmax(near), steps + 1))
-        return jax.tree.map(lambda a, b: jnp.where(count > len(waves), a, b), arrived, wave)
+        arrived = law.from_stage(best, jnp.where(near.any(), jnp.argmax(near), steps + 1))
+        return chosen(count > len(waves), arrived, wave)
 
     def attempt(state: tuple[Array, Solution]) -> tuple[Array, Solution]:
         """The guess; then roughly the waves and the best plan cut short; then the best in full."""
@@ -59,7 +62,7 @@ def _search(problem: ControlProblem, hints: Any, budget: int, tolerance: float) 
         most = jnp.where(cold, jnp.where(rough, 2, _COLD_BUDGET) * budget, budget)
         new = improve(problem, start, most, jnp.where(rough, 0.02, tolerance).astype(dtype))
         better = (count == 0) | last | (new.cost < best.cost - 1e-3 * jnp.abs(new.cost))
-        kept = jax.tree.map(lambda a, b: jnp.where(better, a, b), new, best)
+        kept = chosen(better, new, best)
         return count + 1, kept._replace(iterations=best.iterations + new.iterations)
 
     def goes_on(state: tuple[Array, Solution]) -> Array:
@@ -73,7 +76,7 @@ def _search(problem: ControlProblem, hints: Any, budget: int, tolerance: float) 
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(2, 3))
-def _solve(problem: ControlProblem, hints: Any, budget: int, tolerance: float) -> Solution:
+def _solve(problem: ControlProblem, hints: _Start, budget: int, tolerance: float) -> Solution:
     search = functools.partial(_search, budget=budget, tolerance=tolerance)
     if jax.default_backend() != "cpu":
         return search(problem, hints)
@@ -82,7 +85,9 @@ def _solve(problem: ControlProblem, hints: Any, budget: int, tolerance: float) -
 
 
 @_solve.defjvp
-def _jvp(budget: int, tolerance: float, primals: Any, tangents: Any) -> tuple[Solution, Solution]:
+def _jvp(
+    budget: int, tolerance: float, primals: tuple, tangents: tuple
+) -> tuple[Solution, Solution]:
     problem, change = primals[0], tangents[0]
     solution = _solve(*primals, budget, tolerance)
     plan, n = solution.plan, len(problem.x0)
@@ -91,16 +96,16 @@ def _jvp(budget: int, tolerance: float, primals: Any, tangents: Any) -> tuple[So
     def outcome(problem: ControlProblem, z: Array) -> tuple[Array, Array]:
         return problem.step(z[:n], z[n:])
 
-    def lagrangian(problem: ControlProblem, z: Array, costate: Array, pushes: Array) -> Array:
+    def lagrangian(problem: ControlProblem, z: Array, costate: Array, duals: Array) -> Array:
         after, g = outcome(problem, z)
-        return problem.cost(z[:n], z[n:]) + jnp.sum(costate * after) + jnp.sum(pushes * g)
+        return problem.cost(z[:n], z[n:]) + jnp.sum(costate * after) + jnp.sum(duals * g)
 
-    # A limit that holds is an equality, which a stiff spring stands for. One that gave way is soft.
+    # A limit that holds is an equality, here a stiff penalty. One that gave way is soft.
     g = jax.vmap(functools.partial(outcome, problem))(z)[1]
     gave, soft = plan.multipliers >= problem.most[None], lax.stop_gradient(solution.stiffness)[None]
-    pushes = plan.multipliers + jnp.where(gave, soft * g, 0)
+    duals = plan.multipliers + jnp.where(gave, soft * g, 0)
     hard = lax.stop_gradient(problem.stiffness)[None] * float(jnp.finfo(z.dtype).eps) ** -0.35
-    springs = jnp.where(gave, soft, jnp.where(pushes > 0, hard, 0))
+    weights = jnp.where(gave, soft, jnp.where(duals > 0, hard, 0))
 
     def earlier(costate: Array, row: tuple[Array, ...]) -> tuple[Array, Array]:
         slope = jax.grad(lagrangian, 1)(problem, row[0], costate, row[1])
@@ -108,28 +113,28 @@ def _jvp(budget: int, tolerance: float, primals: Any, tangents: Any) -> tuple[So
         return slope[:n] + times(row[2].T, slope[n:]), costate
 
     V, v = second_order(problem.terminal, plan.x[-1])
-    costates = lax.scan(earlier, v, (z, pushes, plan.gain), reverse=True)[1]
+    costates = lax.scan(earlier, v, (z, duals, plan.gain), reverse=True)[1]
 
-    def stage(z: Array, costate: Array, pushes: Array, springs: Array) -> tuple[Stages, Any]:
+    def stage(z: Array, costate: Array, duals: Array, weights: Array) -> tuple[Stages, tuple]:
         def terms(problem: ControlProblem, z: Array) -> tuple[Array, ...]:
-            return jax.grad(lagrangian, 1)(problem, z, costate, pushes), *outcome(problem, z)
+            return jax.grad(lagrangian, 1)(problem, z, costate, duals), *outcome(problem, z)
 
         H, F, G = jax.jacfwd(terms, 1)(problem, z)
         slope, drift, moved = jax.jvp(lambda problem: terms(problem, z), (problem,), (change,))[1]
         if len(G):
-            H, slope = H + product(G.T, springs[:, None] * G), slope + times(G.T, springs * moved)
+            H, slope = H + product(G.T, weights[:, None] * G), slope + times(G.T, weights * moved)
         return Stages(F, H, slope, drift), (G, moved)
 
     def choose(H: Array, slope: Array, free: Array) -> tuple[Array, Array]:
         inverse = free_inverse(H, free)
         return -times(inverse, slope), inverse
 
-    stages, (G, moved) = jax.vmap(stage)(z, costates, pushes, springs)
-    tilt = jax.jvp(lambda end: jax.grad(end)(plan.x[-1]), (problem.terminal,), (change.terminal,))
+    stages, (G, moved) = jax.vmap(stage)(z, costates, duals, weights)
+    dv = jax.jvp(lambda end: jax.grad(end)(plan.x[-1]), (problem.terminal,), (change.terminal,))
     free = (problem.low[None] < plan.u) & (plan.u < problem.high[None])
-    k, K, _ = sweep(stages, V, tilt[1], choose, free)
+    k, K, _ = sweep(stages, V, dv[1], choose, free)
 
-    def later(dx: Array, row: tuple[Array, ...]) -> tuple[Array, Array]:
+    def later(dx: Array, row: tuple) -> tuple[Array, Array]:
         dz = jnp.concatenate([dx, row[0] + times(row[1], dx)])
         return times(row[2], dz) + row[3], dz
 
@@ -137,5 +142,5 @@ def _jvp(budget: int, tolerance: float, primals: Any, tangents: Any) -> tuple[So
     dg = moved + jnp.sum(G * dz[:, None], 2)
     dx = jnp.concatenate([dz[:, :n], last[None]])
     still = jax.tree.map(jax.custom_derivatives.zero_from_primal, solution)
-    moving = Plan(dx, dz[:, n:], still.plan.gain, jnp.where(gave, 0, springs) * dg)
+    moving = Plan(dx, dz[:, n:], still.plan.gain, jnp.where(gave, 0, weights) * dg)
     return solution, still._replace(plan=moving)

@@ -1,7 +1,7 @@
 """The backward Riccati sweep, which solves a time-varying linear-quadratic problem."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import lax
@@ -21,12 +21,12 @@ class Stages(NamedTuple):
     drift: Float[Array, "horizon n"] | None = None
 
 
-Choice = Callable[[Array, Array, Any], tuple[Array, Array]]
+Choice = Callable[[Array, Array, Array], tuple[Array, Array]]
 """(curvature, slope, the stage's extra) -> the change of the input, and `free_inverse`."""
 
 
 def sweep(
-    stages: Stages, V: Array, v: Array, choose: Choice, extra: Any
+    stages: Stages, V: Array, v: Array, choose: Choice, extra: Array
 ) -> tuple[Array, Array, Array]:
     """Each stage's feedforward and gain, and the slope of the total cost along the feedforward.
 
@@ -34,7 +34,7 @@ def sweep(
     """
     n = len(V)
 
-    def back(value: tuple[Array, Array], row: tuple[Stages, Any]) -> tuple[Any, Any]:
+    def back(value: tuple[Array, Array], row: tuple[Stages, Array]) -> tuple[tuple, tuple]:
         (V, v), (stage, extra) = value, row
         v = v if stage.drift is None else v + times(V, stage.drift)
         Q = stage.H + product(stage.F.T, product(V, stage.F))
@@ -58,7 +58,7 @@ def within_box(H: Array, slope: Array, low: Array, high: Array) -> tuple[Array, 
     """The least of `k'H k / 2 + slope'k` in a box around zero, by a primal-dual active set."""
     own = jnp.diagonal(H)
 
-    def improve(_: Any, state: tuple[Array, Array]) -> tuple[Array, Array]:
+    def improve(_: Array | int, state: tuple[Array, Array]) -> tuple[Array, Array]:
         k = state[0]
         wanted = k - (slope + times(H, k)) / own
         free = (low < wanted) & (wanted < high)

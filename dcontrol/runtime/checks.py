@@ -2,8 +2,8 @@
 
 import math
 import numbers
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterable, Sequence
+from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -11,16 +11,19 @@ import numpy as np
 
 from ..errors import InputError
 from . import memory
-from .arrays import is_concrete, is_eager
+from .arrays import Array, ArrayLike, is_concrete, is_eager
+
+Interval: TypeAlias = Sequence[ArrayLike] | Array
+"""(low, high)."""
 
 
-def real(value: Any, name: str, *, finite: bool = True) -> Any:
+def real(value: ArrayLike, name: str, *, finite: bool = True) -> Array:
     """A floating-point array: NumPy float64 in an eager call, else of the value's own precision."""
     if not is_concrete(value) or (isinstance(value, jax.Array) and not is_eager()):
         array = jnp.asarray(value)
         return array if jnp.issubdtype(array.dtype, jnp.floating) else array.astype(float)
     try:
-        if value is None or np.iscomplexobj(value):
+        if value is None or np.iscomplexobj(np.asarray(value)):
             raise TypeError
         array = np.array(value, dtype=np.float64)
     except (TypeError, ValueError):
@@ -30,7 +33,7 @@ def real(value: Any, name: str, *, finite: bool = True) -> Any:
     return array
 
 
-def vector(value: Any, size: int, name: str, *, finite: bool = True) -> Any:
+def vector(value: ArrayLike, size: int, name: str, *, finite: bool = True) -> Array:
     """A vector of `size` entries. A lone number serves as a vector of one."""
     array = real(value, name, finite=finite)
     if array.shape != (size,) and (array.shape, size) != ((), 1):
@@ -38,13 +41,13 @@ def vector(value: Any, size: int, name: str, *, finite: bool = True) -> Any:
     return array.reshape(size)
 
 
-def for_each(value: Any, size: int, name: str, *, finite: bool = True) -> Any:
+def for_each(value: ArrayLike, size: int, name: str, *, finite: bool = True) -> Array:
     """A vector of `size` entries. A lone number is repeated."""
     array = real(value, name, finite=finite)
     return vector(array + np.zeros(size) if array.ndim == 0 else array, size, name, finite=finite)
 
 
-def interval(pair: Any, size: int, name: str, *, finite: bool = True) -> tuple[Any, Any]:
+def interval(pair: Interval, size: int, name: str, *, finite: bool = True) -> tuple[Array, Array]:
     """The two ends of `(low, high)`, each a vector of `size` entries."""
     if not hasattr(pair, "__len__") or len(pair) != 2:
         raise InputError(f"`{name}` must be a pair (low, high), not {pair!r}.")
@@ -57,7 +60,7 @@ def interval(pair: Any, size: int, name: str, *, finite: bool = True) -> tuple[A
     return low, high
 
 
-def number(value: Any, name: str, *, zero: bool = False) -> float:
+def number(value: ArrayLike, name: str, *, zero: bool = False) -> float:
     """A finite number above zero, or at zero too if `zero`."""
     if not is_concrete(value):
         raise InputError(f"`{name}` must be a plain number: it cannot be traced.")
@@ -68,14 +71,14 @@ def number(value: Any, name: str, *, zero: bool = False) -> float:
     return float(array)
 
 
-def count(value: Any, name: str, *, least: int = 1) -> int:
+def count(value: int | np.integer, name: str, *, least: int = 1) -> int:
     """A whole number of at least `least`."""
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
         raise InputError(f"`{name}` must be a whole number of at least {least}, not {value!r}.")
     return int(value)
 
 
-def seed(value: Any) -> Any:
+def seed(value: int | jax.Array) -> Array:
     """A seed as an array, so that a new one compiles nothing."""
     if isinstance(value, jax.Array):
         return value
@@ -90,7 +93,7 @@ def samples(delay: float, dt: float) -> int:
     return steps
 
 
-def known(given: Any, names: Sequence[str], argument: str) -> None:
+def known(given: Iterable[str], names: Sequence[str], argument: str) -> None:
     """Raise unless each of `given` is among `names`."""
     for name in given:
         if name not in names:

@@ -10,6 +10,7 @@ import scipy.integrate
 import scipy.linalg
 
 import dcontrol as dc
+from dcontrol.model import sampled
 from plants import motor, reactor
 from plants import pendulum as gym_pendulum
 from tests.common import differences, linear_plant, pendulum, swing
@@ -119,6 +120,17 @@ def test_trim_in_awkward_units_and_its_derivative(x64):
     assert found.u == pytest.approx(300, abs=0.01)
     holding = lambda temperature: dc.trim(plant, x=found.x, fix={"temperature": temperature}).u[0]
     assert jax.grad(holding)(350.0) == pytest.approx(differences(holding, 350.0, 1e-3), rel=1e-6)
+
+
+def test_a_sampled_state_is_a_vector_and_back():
+    plant, z = pendulum(delay=0.04), jnp.arange(4.0)
+    state = sampled.from_vector(plant, z)
+    assert state.held.tolist() == [[2], [3]] and state.vector.tolist() == z.tolist()
+
+
+def test_a_misspelt_keyword_is_refused():
+    with pytest.raises(TypeError, match="input_limit"):
+        dc.discrete(lambda x, u, p: x + u, dt=1, states=1, inputs=1, input_limit=(0, 1))
 
 
 def test_trim_finds_its_own_guess_and_respects_limits():

@@ -2,8 +2,9 @@
 
 import functools
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING
 
 import jax
 import jax.numpy as jnp
@@ -11,21 +12,28 @@ import numpy as np
 import scipy.linalg
 
 from ...model.plant import Plant
+from ...model.policy import Policy
 from ...model.policy_snapshot import as_policy
 from ...model.signals import wrap
 from ...model.task import Episode, Task, uniform
+from ...model.trim import Equilibrium
+from ...model.user_policy import PolicyLike
 from ...runtime import checks
-from ...runtime.arrays import Array
+from ...runtime.arrays import Array, ArrayLike
 from ...runtime.jit import jit
 from ...runtime.progress import Show, progress_bar
 from ...simulation.calibrate import TOLERANCE, calibrated
 from ...simulation.rollout import ExternalInputs, finite_and_bounded, rollout
-from ..margins.judge import margins
+from ..linearization import reachable
+from ..margins.judge import Place, margins
 from ..margins.linear_loop import LinearLoop
 from .counterexamples import Fails, nearest_failure
 
-_STRETCHES = 8
-_BATCH = 256
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+_MOST_BATCHES = 8
+_STARTS_PER_CALL = 256
 
 
 @dataclass(frozen=True)
@@ -51,12 +59,14 @@ class Region:
         """How far the ellipsoid reaches along each state."""
         return np.sqrt(np.diag(np.linalg.inv(self.P))) if len(self.points) else 0 * self.centre
 
-    def contains(self, x: Any) -> Any:
+    def contains(self, x: ArrayLike) -> np.ndarray:
         """Whether a state, or each row of `x`, is inside the ellipsoid."""
         away = wrap(checks.real(x, "x") - self.centre, self.angles)
         return (np.einsum("...i,ij,...j->...", away, self.P, away) <= 1) & bool(len(self.points))
 
-    def plot(self, path: str | os.PathLike | None = None, *, states: Any = None) -> Any:
+    def plot(
+        self, path: str | os.PathLike | None = None, *, states: Sequence[str] | None = None
+    ) -> "Figure":
         """A figure of the samples and the ellipsoid, along two states given by name."""
         from ...report.attraction import plot_region
 
@@ -65,10 +75,7 @@ class Region:
     def __repr__(self) -> str:
         if not len(self.points):
             return "Region of attraction (sampled): empty, as the loop is not stable"
-        reach = ", ".join(
-            f"{n} \N{PLUS-MINUS SIGN}{w:.3g}"
-            for n, w in zip(self.states, self.half_widths, strict=True)
-        )
+        reach = ", ".join(map("{} \N{PLUS-MINUS SIGN}{:.3g}".format, self.states, self.half_widths))
         return (
             f"Region of attraction (sampled, not proven): all {self.contains(self.points).sum()} "
             f"starts converged in an ellipsoid that reaches {reach}"
@@ -78,7 +85,13 @@ class Region:
 
 @jit
 def _outcomes(
-    plant: Plant, policy: Any, starts: Array, rest: Any, P: Array, ripple: Array, steps: int
+    plant: Plant,
+    policy: Policy,
+    starts: Array,
+    steady: Equilibrium,
+    P: Array,
+    ripple: Array,
+    steps: int,
 ) -> Array:
     """For each start, whether it has returned and whether it is lost.
 
@@ -87,7 +100,7 @@ def _outcomes(
     """
 
     def distance(x: Array, slack: Array | float = 0.0) -> Array:
-        away = wrap(x - rest.x, plant.signals.state_angles)
+        away = wrap(x - steady.x, plant.signals.state_angles)
         away = jnp.sign(away) * jnp.maximum(jnp.abs(away) - slack, 0)
         return away @ P @ away
 
@@ -97,7 +110,7 @@ def _outcomes(
         Episode(starts, {}, None),
         ExternalInputs(),
         steps=steps,
-        held=rest.u,
+        held=steady.u,
         score=lambda now: distance(now.before.plant.x),
         bound=finite_and_bounded(starts),
     )
@@ -112,13 +125,10 @@ def _shape(loop: LinearLoop, n: int, unit: np.ndarray) -> np.ndarray:
     A, B = loop.closed.A + np.eye(len(loop.closed.A)), loop.closed.B[:, : len(unit)] * unit
     moved = np.abs(np.diag(scipy.linalg.solve_discrete_lyapunov(A, B @ B.T)))[:n]
     # A state that no input reaches, such as a distractor's, has only rounding error here.
-    reached = np.abs(B).sum(1) > 0
-    for _ in A:
-        reached = reached | (A[:, reached] != 0).any(1)
+    reached = reachable(A != 0, np.abs(B).sum(1) > 0)
     moved = np.where(reached[:n] & (moved > 0), moved, moved.max() or 1)
-    P = scipy.linalg.solve_discrete_lyapunov(A.T, np.diag(np.pad(1 / moved, (0, len(A) - n))))[
-        :n, :n
-    ]
+    Q = np.diag(np.pad(1 / moved, (0, len(A) - n)))
+    P = scipy.linalg.solve_discrete_lyapunov(A.T, Q)[:n, :n]
     return (P + P.T) / 2 / np.mean(np.diag(P) * moved)
 
 
@@ -137,12 +147,12 @@ def _largest_ball(
     special /= np.linalg.norm(special, axis=1, keepdims=True)
     rays = np.vstack([special, -special])[None] * np.geomspace(1e-6, 1, 16)[:, None, None]
     points = np.vstack([random(radius * 10 ** rng.uniform(-8, 0, count)), *radius * rays])
-    for stretch in range(_STRETCHES):
-        text = f"Region of attraction, batch {stretch + 1}"
+    for batch in range(_MOST_BATCHES):
+        text = f"Region of attraction, batch {batch + 1}"
         show(text, 0)
         failed, before = fails(points), radius
         radii = np.linalg.norm(points, axis=1)
-        if failed.any() and (stretch < 2 or radii[failed].min() <= radius):
+        if failed.any() and (batch < 2 or radii[failed].min() <= radius):
             worst = nearest_failure(fails, points[failed], rng, functools.partial(show, text))
             radius = min(radius, 0.95 * float(np.linalg.norm(worst)))
             points, failed = np.vstack([points, worst]), np.append(failed, True)
@@ -160,9 +170,9 @@ def _largest_ball(
 
 def region_of_attraction(
     plant: Plant | Task,
-    policy: Any,
+    policy: PolicyLike,
     *,
-    at: Any = None,
+    at: Place = None,
     samples: int = 2000,
     seed: int = 0,
     progress: bool = True,
@@ -175,18 +185,14 @@ def region_of_attraction(
     """
     if isinstance(plant, Task):
         plant, at = plant.plant, plant.goal if at is None else at
-    found, count, n = (
-        margins(plant, policy, at=at),
-        checks.count(samples, "samples", least=100),
-        len(plant.states),
-    )
-    rest, angles = found.equilibrium, plant.signals.state_angles
-    if not found.stable or rest is None or found.loop is None:
-        centre = np.zeros(n) if rest is None else np.asarray(rest.x)
-        return Region(
-            centre, np.eye(n), np.zeros((0, n)), np.zeros(0, bool), True, plant.states, angles
-        )
-    centre, (low, high) = np.asarray(rest.x), plant.input_limits
+    found, n = margins(plant, policy, at=at), len(plant.states)
+    count = checks.count(samples, "samples", least=100)
+    steady, angles = found.equilibrium, plant.signals.state_angles
+    if not found.stable or steady is None or found.loop is None:
+        centre = np.zeros(n) if steady is None else np.asarray(steady.x)
+        points, converged = np.zeros((0, n)), np.zeros(0, bool)
+        return Region(centre, np.eye(n), points, converged, True, plant.states, angles)
+    centre, (low, high) = np.asarray(steady.x), plant.input_limits
     P = _shape(found.loop, n, np.where(np.isfinite(high - low), high - low, 1))
     axes = np.linalg.inv(np.linalg.cholesky(P))
     steps = int(np.clip(-40 / np.log(found.spectral_radius + 1e-9), 400, 50_000))
@@ -199,9 +205,9 @@ def region_of_attraction(
 
     def outcomes(starts: np.ndarray, steps: int) -> np.ndarray:
         """Rows of (returned, lost)."""
-        batches = np.resize(starts, (-(-len(starts) // _BATCH), _BATCH, n))
+        batches = np.resize(starts, (-(-len(starts) // _STARTS_PER_CALL), _STARTS_PER_CALL, n))
         with jax.enable_x64(True):
-            found = [_outcomes(stepped, policy, x, rest, P, ripple, steps) for x in batches]
+            found = [_outcomes(stepped, policy, x, steady, P, ripple, steps) for x in batches]
         return np.concatenate(found)[: len(starts)]
 
     def fails(points: np.ndarray) -> np.ndarray:
@@ -215,13 +221,7 @@ def region_of_attraction(
     farthest = np.min(np.pi / np.linalg.norm(axes, axis=0)[angles], initial=1e4)
     with progress_bar(progress) as show:
         radius, points, failed = _largest_ball(fails, axes, farthest, count, rng, show)
-    points, converged = centre + points @ axes, ~failed
+    bounded = bool(radius < farthest or failed.any())
     return Region(
-        centre,
-        P / radius**2,
-        points,
-        converged,
-        bool(radius < farthest or not converged.all()),
-        plant.states,
-        angles,
+        centre, P / radius**2, centre + points @ axes, ~failed, bounded, plant.states, angles
     )

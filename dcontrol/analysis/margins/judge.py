@@ -1,22 +1,24 @@
 """The stability margins of a plant under any policy, of a task, or of a bare loop."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, TypeAlias
 
 import jax
 import numpy as np
 
 from ...errors import InputError
-from ...linear.statespace import as_statespace
+from ...linear.statespace import StateSpace, as_statespace
 from ...model import episodes as drawing
 from ...model import trim
 from ...model.linearize import exact_at_equilibria
 from ...model.plant import Plant
+from ...model.policy import Policy
 from ...model.policy_snapshot import as_policy
 from ...model.signals import check_same_names
 from ...model.task import Task
+from ...model.user_policy import PolicyLike
 from ...runtime import checks
-from ...runtime.arrays import cast, is_eager
+from ...runtime.arrays import Array, ArrayLike, cast, is_eager
 from ...simulation.simulate import resting_input
 from ..equilibrium import ClosedLoop
 from ..linearization import plant_size
@@ -25,21 +27,22 @@ from .case import judged
 from .linear_loop import check_order, unit_feedback
 from .result import Case, Margins
 
+if TYPE_CHECKING:
+    import control
 
-def operating_point(plant: Plant, policy: Any, at: Any) -> tuple[Any, Any]:
+Place: TypeAlias = trim.Equilibrium | Mapping[str, ArrayLike] | ArrayLike | None
+"""Where to look for an equilibrium: at one, at `{name: value}`, or at a state."""
+
+
+def _first_guess(plant: Plant, policy: Policy, at: Place) -> tuple[Array, Array]:
     """The state and input near which to look for the equilibrium."""
     goal, u = policy.interface().goal, resting_input(plant, policy)
-    own = (
-        goal is not None
-        and len(goal.x) == len(plant.states)
-        and goal.states in (None, plant.states)
-    )
-    if at is None and goal is not None and not own:
+    guess = np.zeros(len(plant.states))
+    if goal is not None and len(goal.x) == len(guess) and goal.states in (None, plant.states):
+        guess = goal.x
+    elif goal is not None and at is None:
         # The policy was made on another model of this plant, so only its signals carry over.
-        rows = np.eye(len(plant.states + plant.inputs + plant.outputs))[-len(goal.y) :]
-        found = trim.search(plant, None, u, rows, goal.y)
-        return np.asarray(found.x) if is_eager() else found.x, u
-    guess = goal.x if goal is not None and own else np.zeros(len(plant.states))
+        return trim.search(plant, None, u, trim.output_rows(plant), goal.y).x, u
     if at is None:
         return guess, u
     if isinstance(at, trim.Equilibrium):
@@ -54,8 +57,13 @@ def operating_point(plant: Plant, policy: Any, at: Any) -> tuple[Any, Any]:
     return checks.vector(at, len(plant.states), "at"), u
 
 
-def resolved(subject: Any, policy: Any, at: Any, reference: Any) -> tuple[ClosedLoop, Any, Any]:
-    """The loop of a plant or a task's nominal plant, and the point near which it should rest."""
+def resolved(
+    subject: "Plant | Task | StateSpace | control.LTI",
+    policy: PolicyLike | None,
+    at: Place,
+    reference: ArrayLike | None,
+) -> tuple[ClosedLoop, Array, Array]:
+    """The loop of a plant or a task's nominal plant, and the point near which it should settle."""
     if not isinstance(subject, Plant | Task):
         raise InputError(f"`plant` must be a plant or a task, not a {type(subject).__name__}.")
     plant = subject.plant if isinstance(subject, Task) else subject
@@ -66,10 +74,16 @@ def resolved(subject: Any, policy: Any, at: Any, reference: Any) -> tuple[Closed
     if reference is not None:
         reference = checks.vector(reference, len(plant.outputs), "reference")
     at = subject.goal if isinstance(subject, Task) and at is None else at
-    return ClosedLoop(plant, policy, reference), *operating_point(plant, policy, at)
+    return ClosedLoop(plant, policy, reference), *_first_guess(plant, policy, at)
 
 
-def margins(plant: Any, policy: Any = None, *, at: Any = None, reference: Any = None) -> Margins:
+def margins(
+    plant: "Plant | Task | StateSpace | control.LTI",
+    policy: PolicyLike | None = None,
+    *,
+    at: Place = None,
+    reference: ArrayLike | None = None,
+) -> Margins:
     """Whether a loop is stable, and how much gain, phase and delay it tolerates.
 
     - `margins(plant, policy)`: the sampled loop at its own equilibrium near `at`, which is a state
@@ -100,8 +114,8 @@ def _at_set_point(
     system: ClosedLoop, x: np.ndarray, u: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
     """The plant's equilibrium at the loop's reference, if it has one; else (x, u)."""
-    plant, goal = system.plant, system.policy.interface().goal
-    own = system.policy.interface().set_point
+    plant, interface = system.plant, system.policy.interface()
+    goal, own = interface.goal, interface.set_point
     wanted = own if system.reference is None else system.reference
     if wanted is None:
         return x, u
@@ -111,6 +125,6 @@ def _at_set_point(
     if not moved.any():
         return x, u
     picks = np.flatnonzero(moved)[: len(plant.inputs)]
-    rows = np.eye(len(plant.states + plant.inputs + plant.outputs))[picks - len(wanted)]
+    rows = trim.output_rows(plant)[picks]
     found = trim.search(plant, x, u, rows, wanted[picks])
     return (np.asarray(found.x), np.clip(found.u, *plant.input_limits)) if found.ok else (x, u)

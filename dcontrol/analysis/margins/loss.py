@@ -1,8 +1,5 @@
 """A differentiable loss on the margins of a loop at its own equilibrium."""
 
-from typing import Any
-
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -12,46 +9,31 @@ from ...errors import SolveError
 from ...linear.spectra import spectral_radius
 from ...model.linearize import local_jacobians
 from ...model.plant import Plant
-from ...runtime.arrays import Array, cast, is_eager
+from ...model.user_policy import PolicyLike
+from ...runtime.arrays import Array, ArrayLike, cast, is_eager
 from ...runtime.jit import jit
 from ...runtime.precision import default_float, precise
 from ...solvers import roots
-from ..equilibrium import residual
-from ..linearization import Linearized, acting, advance, first_point, linearized
+from ..equilibrium import ClosedLoop, first_point, residual, search
+from ..linearization import LoopPoint
 from .case import fast_modes
-from .judge import resolved
+from .judge import Place, resolved
 from .result import checked
 from .smooth import AtInputs, shortfalls
 
 
 @jit
-def _loss(plant: Plant, policy: Any, reference: Any, x: Array, u: Array, required: Any) -> Array:
-    start = jax.tree.map(lax.stop_gradient, first_point(plant, policy, x, u))
+def _loss(system: ClosedLoop, x: Array, u: Array, required: dict[str, np.ndarray]) -> Array:
+    def find(guess: LoopPoint) -> tuple[LoopPoint, Array, Array]:
+        # The guess is not moved to the reference, so an angle may be far from it.
+        steady, ok = search(system, guess, np.inf)
+        return steady.point, steady.basis, ok
 
-    def slopes(vector: Array) -> Linearized:
-        return linearized(plant, policy, reference, start._replace(vector=vector))
-
-    def attempt(state: tuple[Array, ...]) -> tuple[Array, ...]:
-        """As `find_equilibrium` does: let the loop run for a while, and try Newton's method from there."""
-        count, _, guess, *_ = state
-        step = roots.frozen(
-            lambda v: advance(plant, policy, reference, start._replace(vector=v)), guess
-        )
-        guess = lax.fori_loop(0, 10 * count**3, lambda _, vector: step(vector), guess)
-        mask = roots.frozen(lambda vector: acting(plant, slopes(vector)), guess)
-        inside = jnp.diag(mask(guess)).astype(x.dtype)
-        at_rest = residual(plant, policy, reference, start._replace(vector=guess), inside)
-        vector, ok, J = roots.newton(roots.frozen(at_rest, guess), guess, noise=jnp.abs)
-        return count + 1, ok & jnp.all(mask(vector) <= mask(guess)), guess, vector, inside, J
-
-    blank = jnp.zeros((len(start.vector),) * 2, x.dtype)
-    _, ok, _, vector, inside, J = lax.while_loop(
-        lambda state: (state[0] < 4) & ~state[1],
-        attempt,
-        (0, jnp.array(False), start.vector, start.vector, blank, blank),
-    )
-    at_rest = residual(plant, policy, reference, start._replace(vector=vector), inside)
-    local = slopes(roots.implicit(at_rest, vector, J))
+    plant, policy, _ = system
+    guess = lax.stop_gradient(first_point(plant, policy, x, u))
+    point, inside, ok = roots.frozen(find, guess)(guess)
+    vector = roots.implicit(residual(system, point, inside), point.vector)
+    local = system.at(point._replace(vector=vector))
     loop = AtInputs.of(plant, local)
     loss = jnp.maximum(0, spectral_radius(loop.A) - 1)
     margins = {name: value for name, value in required.items() if name != "fast_mode_radius"}
@@ -66,7 +48,12 @@ def _loss(plant: Plant, policy: Any, reference: Any, x: Array, u: Array, require
 
 @precise
 def margin_loss(
-    plant: Plant, policy: Any, *, at: Any = None, reference: Any = None, **requirements: float
+    plant: Plant,
+    policy: PolicyLike,
+    *,
+    at: Place = None,
+    reference: ArrayLike | None = None,
+    **requirements: float,
 ) -> Float[Array, ""]:
     """How far the loop is from `Margins.require(**requirements)`; zero where it meets them.
 
@@ -79,8 +66,8 @@ def margin_loss(
         k: np.asarray(v, dtype) for k, v in checked(requirements).items() if v or "fast" in k
     }
     system, x, u = resolved(plant, policy, at, reference)
-    loop = cast((system.policy, system.reference, jnp.asarray(x), jnp.asarray(u)), dtype)
-    loss = _loss(system.plant, *loop, required)
+    system = cast(system, dtype)._replace(plant=system.plant)
+    loss = _loss(system, *cast((jnp.asarray(x), jnp.asarray(u)), dtype), required)
     if is_eager() and np.isnan(loss):
         raise SolveError(
             "The loop has no equilibrium near the goal, so it has no margins. Pass `at`."

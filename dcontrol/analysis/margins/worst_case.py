@@ -1,15 +1,16 @@
 """Search a task's `vary` and `references` for the cases with the least margin."""
 
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import numpy as np
 
 from ...model import episodes as drawing
 from ...model.linearize import exact_at_equilibria
+from ...model.policy import Policy
 from ...model.task import Episode, Task
-from ..equilibrium import ClosedLoop, LoopEquilibrium, find_equilibrium, warmed_up
+from ...model.trim import Equilibrium
+from ..equilibrium import ClosedLoop, OperatingPoint, find_equilibrium, warmed_up
 from .case import judged
 from .result import MEASURES, Case
 
@@ -20,19 +21,19 @@ Score = tuple[bool, float]
 """Whether a case is stable, and a measure of it. Less is worse."""
 
 
-def _system(task: Task, policy: Any, episode: Episode) -> ClosedLoop:
+def _system(task: Task, policy: Policy, episode: Episode) -> ClosedLoop:
     return ClosedLoop(exact_at_equilibria(task.plant_for(episode)), policy, episode.reference)
 
 
 def equilibrium_of(
-    task: Task, policy: Any, episode: Episode, goal: Any
-) -> tuple[ClosedLoop, LoopEquilibrium | None]:
+    task: Task, policy: Policy, episode: Episode, goal: Equilibrium
+) -> tuple[ClosedLoop, OperatingPoint | None]:
     """The loop of one episode, and its equilibrium near that episode's goal."""
     system = _system(task, policy, episode)
     return system, find_equilibrium(system, warmed_up(system, goal.x, goal.u))
 
 
-def _case(task: Task, policy: Any, episode: Episode) -> Case:
+def _case(task: Task, policy: Policy, episode: Episode) -> Case:
     goal = drawing.goals(task, jax.tree.map(lambda a: np.asarray(a)[None], episode))
     goal = jax.tree.map(lambda a: np.asarray(a)[0], goal)
     params = {name: np.asarray(value)[()] for name, value in episode.params.items()}
@@ -41,27 +42,24 @@ def _case(task: Task, policy: Any, episode: Episode) -> Case:
     return judged(_system(task, policy, episode), goal.x, goal.u, params=params)
 
 
-def cases(task: Task, policy: Any) -> list[Case]:
+def cases(task: Task, policy: Policy) -> list[Case]:
     """The nominal case, the corners, points inside, and a descent from the worst of each kind.
 
     This is a search, not a proof: a narrow pocket of instability can lie between its points.
     """
-    low, high, episode_at = drawing.spans(task)
-    free = np.flatnonzero(high > low)
+    axes, episode_at = drawing.ranges(task)
     found: dict[tuple[float, ...], Case] = {}
 
-    def visit(shares: Any) -> Case:
+    def visit(shares: np.ndarray) -> Case:
         key = tuple(np.clip(shares, 0, 1).round(9).tolist())
         if key not in found:
-            point = low.copy()
-            point[free] += np.array(key) * (high - low)[free]
-            found[key] = _case(task, policy, episode_at(point))
+            found[key] = _case(task, policy, episode_at(np.array(key)))
         return found[key]
 
     nominal = {name: task.plant.params[name] for name in task.vary}
     reference = None if task.references is None else task.goal.y
     first = _case(task, policy, Episode(task.goal.x, nominal, reference))
-    for shares in (*drawing.corner_shares(len(free)), *_spread(len(free))):
+    for shares in (*drawing.corner_shares(axes), *_spread(axes)):
         visit(shares)
     for measure in (_nearness, lambda case: -case.spectral_radius, *MEASURES.values()):
         if measure in MEASURES.values() and not all(case.stable for case in found.values()):
@@ -72,8 +70,8 @@ def cases(task: Task, policy: Any) -> list[Case]:
             return case.stable, measure(case)
 
         _descend(score, np.array(min(found, key=lambda key: score(np.array(key)))))
-        if 2 ** len(free) > drawing.MOST_CORNERS:
-            _descend(score, _steepest_corner(score, len(free)))
+        if 2**axes > drawing.MOST_CORNERS:
+            _descend(score, _steepest_corner(score, axes))
     within = all(
         np.all((task.vary[name].low <= value) & (value <= task.vary[name].high))
         for name, value in nominal.items()
@@ -111,9 +109,9 @@ def _descend(score: Callable[[np.ndarray], Score], best: np.ndarray) -> None:
 
 
 def _spread(axes: int) -> np.ndarray:
-    """Points that fill the unit cube evenly: multiples of powers of a generalised golden ratio."""
+    """Points that fill the unit cube evenly: a Kronecker sequence."""
     ratio = 2.0
-    for _ in range(30):
+    for _ in range(30):  # The generalised golden ratio.
         ratio = (1 + ratio) ** (1 / (axes + 1))
     steps = ratio ** -np.arange(1.0, axes + 1)
     return (0.5 + np.arange(_INTERIOR)[:, None] * steps[None]) % 1

@@ -1,4 +1,4 @@
-"""How each part of a loop answers moves of every size, along one of its arguments at a time.
+"""How each part of a loop responds to moves of every size, along one of its arguments at a time.
 
 The parts are the plant, from (x, u) to (f, y), and a user's policy, from (its state, y) to (its
 next state, u). A Jacobian shows a part at one point. This shows what lies round that point.
@@ -12,18 +12,17 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
-from jax.flatten_util import ravel_pytree
 from jaxtyping import Float, PyTree
 
 from ...model.faults import control_law
-from ...model.plant import Plant
 from ...model.policy import Policy
+from ...runtime.arrays import Array
 from ...runtime.jit import jit
 from ...runtime.user_code.fingerprint import UNPREDICTABLE, operations
+from ..linearization import ravel_floats
 
-RUNGS_PER_DECADE = 8
-_SIZES = np.pi / 3 * 10 ** np.arange(-11, 8.01, 1 / RUNGS_PER_DECADE)
+PER_DECADE = 8
+_SIZES = np.pi / 3 * 10 ** np.arange(-11, 8.01, 1 / PER_DECADE)
 """The moves, relative to an argument's own size plus 0.01. None is a round number, on which an
 edge might lie."""
 
@@ -37,14 +36,6 @@ _POLYNOMIAL = frozenset(
 """A part that is made of these alone has no flat spot."""
 
 
-class PlantPart(eqx.Module):
-    plant: Plant
-
-    def __call__(self, point: Array) -> Array:
-        x, u = jnp.split(point, [len(self.plant.states)])
-        return jnp.concatenate([self.plant.f(x, u), self.plant.measure(x, u)])
-
-
 class PolicyPart(eqx.Module):
     """After (the next state, u) come the whole numbers in the next state."""
 
@@ -53,11 +44,9 @@ class PolicyPart(eqx.Module):
     reference: Array | None
 
     def __call__(self, point: Array) -> Array:
-        numbers, others = eqx.partition(self.state, eqx.is_inexact_array)
-        vector, unravel = ravel_pytree(numbers)
-        state = eqx.combine(unravel(point[: len(vector)].astype(vector.dtype)), others)
-        law = control_law(self.policy.converged())
-        after, u = law(state, point[len(vector) :], self.reference, None)
+        vector, unravel = ravel_floats(self.state)
+        vector, y = jnp.split(point, [len(vector)])
+        after, u = control_law(self.policy.converged())(unravel(vector), y, self.reference, None)
         leaves = jax.tree.leaves(after)
         whole = [leaf for leaf in leaves if jnp.issubdtype(leaf.dtype, jnp.signedinteger)]
         parts = [*filter(eqx.is_inexact_array, leaves), u, *whole]
@@ -67,13 +56,13 @@ class PolicyPart(eqx.Module):
 Part = Callable[[Array], Array]
 
 
-class Links(NamedTuple):
+class Responses(NamedTuple):
     """Some entries of a part's Jacobian. The axes are the side (up, down), the move, the entry."""
 
     rows: np.ndarray
     columns: np.ndarray
-    at_rest: Float[np.ndarray, " e"]
-    moves: Float[np.ndarray, "k e"]
+    nominal: Float[np.ndarray, " e"]
+    moves: Float[np.ndarray, "1 k e"]
     changes: Float[np.ndarray, "2 k e"]
     """With the sign of the move taken out. NaN beyond the limits."""
     slopes: Float[np.ndarray, "2 k e"]
@@ -89,18 +78,14 @@ def _along(part: Part, point: Array, columns: Array, moves: Array) -> tuple[Arra
     return jax.vmap(jax.vmap(one, (None, 0)), out_axes=-1)(columns, moves)
 
 
-class _Operations(eqx.Module):
-    names: frozenset[str] = eqx.field(static=True)
-
-
 @jit(brief=True)
-def _operations(part: Part, point: Array) -> _Operations:
+def _operations(part: Part, point: Array) -> frozenset[str]:
     """Under `jit` only so that the part is traced once."""
-    return _Operations(frozenset(operations(part, point)))
+    return frozenset(operations(part, point))
 
 
 @dataclass(frozen=True)
-class Ladder:
+class Perturbations:
     """The moves from `point` that stay between `low` and `high`."""
 
     part: Part
@@ -110,7 +95,7 @@ class Ladder:
 
     @property
     def is_polynomial(self) -> bool:
-        return _operations(self.part, self.point).names <= _POLYNOMIAL
+        return _operations(self.part, self.point) <= _POLYNOMIAL
 
     def _blocks(self, point: np.ndarray, moves: np.ndarray) -> Iterator[tuple[np.ndarray, ...]]:
         """Columns, with values and slopes of shape (move, row, column)."""
@@ -127,16 +112,15 @@ class Ladder:
         blocks = list(self._blocks(point, np.zeros((len(point), count))))
         return blocks[0][1][0, :, 0], np.hstack([slopes[0] for *_, slopes in blocks])
 
-    def links(self) -> Links:
+    def responses(self) -> Responses:
         """The entries along which the part is not a straight line."""
         point, sizes = self.point, _SIZES
-        if _operations(self.part, point).names & UNPREDICTABLE:
+        if _operations(self.part, point) & UNPREDICTABLE:
             sizes = np.where(sizes < 0.3, sizes, np.nan)
         moves = (np.abs(point) + 1e-2)[:, None] * sizes[None]
         signed = np.hstack([np.zeros((len(point), 1)), moves, -moves])
-        allowed = (point[:, None] + signed >= self.low[:, None]) & (
-            point[:, None] + signed <= self.high[:, None]
-        )
+        ends = point[:, None] + signed
+        allowed = (ends >= self.low[:, None]) & (ends <= self.high[:, None])
         value, J = self.jacobian(point)
         rounding = 1e-14 * (np.abs(value) + np.abs(np.nan_to_num(J)) @ np.abs(point))
         found = []
@@ -147,11 +131,7 @@ class Ladder:
             rows, own = np.nonzero(~(np.abs(values - line) <= slack).all(0))
             beyond = np.where(allowed[columns[own]].T, 1, np.nan)
             changes = (values[:, rows, own] - value[rows][None]) * np.sign(steps[:, 0, own])
-            changes, slopes_beside = (
-                (a * beyond)[1:].reshape(2, len(sizes), -1) for a in (changes, slopes[:, rows, own])
-            )
-            at_rest, across = slopes[0, rows, own], columns[own]
-            found.append(
-                (rows, across, at_rest, moves[across].T, changes, slopes_beside, rounding[rows])
-            )
-        return Links(*(np.concatenate(parts, -1) for parts in zip(*found, strict=True)))
+            slopes, across = slopes[:, rows, own], columns[own]
+            sides = ((a * beyond)[1:].reshape(2, len(sizes), -1) for a in (changes, slopes))
+            found.append((rows, across, slopes[0], moves[across].T[None], *sides, rounding[rows]))
+        return Responses(*(np.concatenate(parts, -1) for parts in zip(*found, strict=True)))

@@ -2,22 +2,25 @@
 
 import numpy as np
 
-from ..equilibrium import LoopEquilibrium
+from ..equilibrium import OperatingPoint
 
 _SAMPLES = 64
 
 
-def ripple(rest: LoopEquilibrium, errors: np.ndarray, inputs: int) -> tuple[np.ndarray, np.ndarray]:
+def ripple(steady: OperatingPoint, errors: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Bounds on the loop's state and on u: the l1 norm of the impulse response from each error.
 
     `errors` bounds additions to (the next state, u, y).
     """
-    J, basis, size = rest.local.jacobian, rest.basis, len(rest.basis)
-    errors = errors if len(errors) == J.shape[1] else _mixed(errors, J, size + inputs)
+    J, basis, size = steady.local.jacobian, steady.basis, len(steady.basis)
+    inputs = len(steady.local.sample.u)
+    if len(errors) != J.shape[1]:  # A few mixtures stand for many outputs: each gets the largest.
+        errors, of_outputs = np.split(errors, [size + inputs])
+        errors = np.pad(errors, (0, J.shape[1] - len(errors)), constant_values=of_outputs.max())
     entering = np.hstack([np.eye(size + inputs, size), J[: size + inputs, size:]])
     entering[size:, size : size + inputs] += np.eye(inputs)
     entering = entering[:, errors > 0] * errors[errors > 0]
-    A, response = basis.T @ J[:size, :size] @ basis, basis.T @ entering[:size]
+    A, response = basis.T @ steady.local.A @ basis, basis.T @ entering[:size]
     C = np.vstack([basis, J[size : size + inputs, :size] @ basis])
     total = np.r_[np.zeros(size), np.abs(entering[size:]).sum(1)]
     # A slow response is sampled at strides that double, each sample standing for its stride.
@@ -29,8 +32,3 @@ def ripple(rest: LoopEquilibrium, errors: np.ndarray, inputs: int) -> tuple[np.n
         if np.all(total - before <= 1e-3 * total) and stride * _SAMPLES > size:
             break
     return total[:size], total[size:]
-
-
-def _mixed(errors: np.ndarray, J: np.ndarray, first: int) -> np.ndarray:
-    """Where a few mixtures stand for many outputs, each gets the largest of their errors."""
-    return np.r_[errors[:first], np.full(J.shape[1] - first, errors[first:].max())]

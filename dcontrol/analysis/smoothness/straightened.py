@@ -9,21 +9,22 @@ from typing import NamedTuple
 import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
-from jax.flatten_util import ravel_pytree
+from jax.tree_util import Partial
 from jaxtyping import Bool, Float, PyTree
 
 from ...model.faults import control_law
+from ...model.plant import Plant
 from ...model.policy import Policy
 from ...model.policy_snapshot import PolicySnapshot
 from ...model.signals import WIDE
+from ...runtime.arrays import Array, ArrayLike
 from ...runtime.registry import self_contained
 from ...runtime.user_code.function import UserFunction
 from ..equilibrium import ClosedLoop
-from ..linearization import Linearized, LoopPoint, plant_size
+from ..linearization import LoopPoint, plant_size, ravel_floats, reachable
 from . import flat_spots
 from .discontinuities import NO_SLOPE
-from .perturbations import Ladder, Links, PlantPart, PolicyPart
+from .perturbations import Perturbations, PolicyPart, Responses
 
 Rule = Callable[[np.ndarray, np.ndarray, np.ndarray], np.ndarray]
 """Which dead zones matter, given the Jacobian, those that act on both sides, and all."""
@@ -55,26 +56,27 @@ class _StraightPolicy(Policy):
     policy: Policy
     line: Line
 
-    def init(self, y: Array) -> PyTree:
+    def init(self, y: ArrayLike) -> PyTree:
         return self.policy.init(y)
 
     def step(
-        self, state: PyTree, y: Array, reference: Array | None = None, applied: Array | None = None
+        self,
+        state: PyTree,
+        y: ArrayLike,
+        reference: ArrayLike | None = None,
+        applied: ArrayLike | None = None,
     ) -> tuple[PyTree, Array]:
-        numbers, others = eqx.partition(state, eqx.is_inexact_array)
-        vector, unravel = ravel_pytree(numbers)
+        vector, unravel = ravel_floats(state)
         size = len(vector)
-        seen, added = self.line.parts(jnp.concatenate([vector, y]))
-        state = eqx.combine(unravel(seen[:size].astype(vector.dtype)), others)
-        after, u = control_law(self.policy)(state, seen[size:], reference, applied)
-        numbers, others = eqx.partition(after, eqx.is_inexact_array)
-        vector, unravel = ravel_pytree(numbers)
-        after = eqx.combine(unravel((vector + added[:size]).astype(vector.dtype)), others)
-        return after, jnp.ravel(u) + added[size:]
+        seen, added = self.line.parts(jnp.concatenate([vector, jnp.asarray(y)]))
+        given = (a if a is None else jnp.asarray(a) for a in (reference, applied))
+        after, u = control_law(self.policy)(unravel(seen[:size]), seen[size:], *given)
+        vector, unravel = ravel_floats(after)
+        return unravel(vector + added[:size]), jnp.ravel(u) + added[size:]
 
 
 @dataclass(frozen=True)
-class Spots:
+class PartFlatSpots:
     """The flat spots of one part."""
 
     centre: np.ndarray
@@ -95,21 +97,12 @@ class Spots:
         return Line(self.centre, frozen, slopes - self.jacobian[rows] * ~frozen)
 
 
-def _reached(links: np.ndarray, start: np.ndarray) -> np.ndarray:
-    while not np.array_equal(wider := start | links[:, start].any(1), start):
-        start = wider
-    return start
-
-
-def _matter_in_plant(
-    system: ClosedLoop, J: np.ndarray, odd: np.ndarray, any_side: np.ndarray
-) -> np.ndarray:
+def _matter_in_plant(n: int, J: np.ndarray, odd: np.ndarray, any_side: np.ndarray) -> np.ndarray:
     """Which dead zones interrupt the loop. An end stop is one too in form, but does not.
 
     `odd` are those that act on both sides. Between two states they count if they are a gap between
     two bodies, or if the inputs reach a state, or a state the outputs, only through them.
     """
-    n = len(system.plant.states)
     keep = odd.copy()
     keep[:n, n:] |= any_side[:n, n:] & ~J[:n, n:].any(0)
     keep[n:] |= any_side[n:] & ~J[n:].any(1, keepdims=True)
@@ -118,24 +111,24 @@ def _matter_in_plant(
     between = odd[:n, :n] & (J[:n, :n] == 0)
     paths = (J != 0) | keep
     paths[:n, :n] = J[:n, :n] != 0
-    driven = _reached(paths[:n, :n], paths[:n, n:].any(1))
-    seen = _reached(paths[:n, :n].T, paths[n:, :n].any(0))
+    driven = reachable(paths[:n, :n], paths[:n, n:].any(1))
+    seen = reachable(paths[:n, :n].T, paths[n:, :n].any(0))
     gap = odd[:n, :n].sum(1, keepdims=True) > 1
     keep[:n, :n] = between & (gap | ~driven[:, None] | ~seen[None])
     return keep
 
 
-def _spots(ladder: Ladder, links: Links, matter: Rule) -> Spots:
-    _, J = ladder.jacobian(ladder.point)
-    where = (links.rows, links.columns)
+def _classified(moves: Perturbations, sweep: Responses, matter: Rule) -> PartFlatSpots:
+    _, J = moves.jacobian(moves.point)
+    where = (sweep.rows, sweep.columns)
 
     def table(entries: np.ndarray) -> np.ndarray:
         full = np.zeros((*entries.shape[:-1], *J.shape), entries.dtype)
         full[(..., *where)] = entries
         return full
 
-    stairs, bands = flat_spots.staircases(links), flat_spots.dead_bands(links)
-    zones, rungs = flat_spots.dead_zones(links)
+    stairs, bands = flat_spots.quantisers(sweep), flat_spots.dead_bands(sweep)
+    zones, indices = flat_spots.dead_zones(sweep)
     quantised, sharp = np.isfinite(stairs.slope[0]), np.isfinite(zones.slope)
     beyond = flat_spots.Lines(*(np.where(sharp, a, b) for a, b in zip(zones, bands, strict=True)))
     odd, any_side = beyond.slope[0] * beyond.slope[1] > 0, np.isfinite(beyond.slope).any(0)
@@ -143,35 +136,37 @@ def _spots(ladder: Ladder, links: Links, matter: Rule) -> Spots:
     dead = dead[None] & np.isfinite(beyond.slope)
 
     # A kink on a frozen argument shows only here, so each side starts from its own slopes.
-    change = table(np.nan_to_num(links.slopes[:, 0] - links.at_rest))
+    change = table(np.nan_to_num(sweep.slopes[:, 0] - sweep.nominal))
     change *= np.abs(change) > 1e-6 * np.abs(J).max(1, keepdims=True)
     change *= table(quantised | dead.any(0)).any(0)
     edges = set()
-    for side, link in zip(*np.nonzero(dead & sharp), strict=True):
+    for side, entry in zip(*np.nonzero(dead & sharp), strict=True):
         # Backlash that engages changes other slopes too.
-        column, rung = links.columns[link], rungs[side, link]
-        if (side, column, rung) not in edges:
-            edges.add((side, column, rung))
-            moves = (1 - 2 * side) * links.moves[rung - 1 : rung + 1, link, None]
-            points = ladder.point[None] + moves * (np.arange(J.shape[1]) == column)[None]
-            step = np.nan_to_num(
-                np.diff([ladder.jacobian(point)[1] for point in points], axis=0)[0]
+        column, index = sweep.columns[entry], indices[side, entry]
+        if (side, column, index) not in edges:
+            edges.add((side, column, index))
+            axis, sizes = (1 - 2 * side) * np.eye(J.shape[1])[column], sweep.moves[0, :, entry]
+            inner, outer = (
+                moves.jacobian(moves.point + sizes[i] * axis)[1] for i in (index - 1, index)
             )
+            step = np.nan_to_num(outer - inner)
             change[side] = np.where(np.abs(step) > np.abs(change[side]), step, change[side])
     own = np.where(quantised, stairs.slope, np.where(dead & ~sharp, beyond.slope, np.nan))
     slopes = np.where(table(np.isfinite(own)), table(np.nan_to_num(own)), J + change)
     errors = np.where(quantised, stairs.error, np.where(dead, beyond.error, 0)).max(0)
     found = table(quantised | dead.any(0))
-    infinite = flat_spots.has_infinite_slope(links)
-    return Spots(ladder.point, J, found, table(quantised), slopes, table(errors).sum(1), infinite)
+    infinite = flat_spots.has_infinite_slope(sweep)
+    return PartFlatSpots(
+        moves.point, J, found, table(quantised), slopes, table(errors).sum(1), infinite
+    )
 
 
-def _scanned(ladder: Ladder, matter: Rule) -> Spots | None:
-    if ladder.is_polynomial:
+def _scanned(moves: Perturbations, matter: Rule) -> PartFlatSpots | None:
+    if moves.is_polynomial:
         return None
     with np.errstate(all="ignore"):
-        links = ladder.links()
-        return _spots(ladder, links, matter) if len(links.rows) else None
+        sweep = moves.responses()
+        return _classified(moves, sweep, matter) if len(sweep.rows) else None
 
 
 @dataclass(frozen=True)
@@ -179,16 +174,17 @@ class FlatSpots:
     """Those of a whole loop, round one point. A part that is smooth for certain has None."""
 
     system: ClosedLoop
-    plant: Spots | None
-    policy: Spots | None
+    plant: PartFlatSpots | None
+    policy: PartFlatSpots | None
 
     @staticmethod
-    def of(system: ClosedLoop, point: LoopPoint, local: Linearized) -> "FlatSpots":
-        plant, first = system.plant, plant_size(system.plant)
+    def of(system: ClosedLoop, point: LoopPoint) -> "FlatSpots":
+        plant, first, local = system.plant, plant_size(system.plant), system.at(point)
         n, m, own = len(plant.states), len(plant.inputs), len(point.vector) - first
         low, high = np.c_[np.tile([[-np.inf], [np.inf]], n), np.array(plant.input_limits)]
-        ladder = Ladder(PlantPart(plant), np.r_[point.vector[:n], local.sample.u], low, high)
-        of_plant = _scanned(ladder, functools.partial(_matter_in_plant, system))
+        centre = np.r_[point.vector[:n], local.sample.u]
+        moves = Perturbations(Partial(Plant.f_and_y, plant), centre, low, high)
+        of_plant = _scanned(moves, functools.partial(_matter_in_plant, n))
         if not isinstance(system.policy, PolicySnapshot):
             return FlatSpots(system, of_plant, None)
 
@@ -198,21 +194,24 @@ class FlatSpots:
             idle[own : own + m] = ~J[own : own + m].any(1) & ~system.on_limit(local.sample.u)
             return odd | (any_side & idle[:, None])
 
-        part = PolicyPart(system.policy, point.rest.policy, system.reference)
+        part = PolicyPart(system.policy, point.template.policy, system.reference)
         centre = np.r_[point.vector[first:], local.sample.measured]
-        ladder = Ladder(part, centre, np.full(len(centre), -np.inf), np.full(len(centre), np.inf))
-        return FlatSpots(system, of_plant, _scanned(ladder, matter))
+        moves = Perturbations(
+            part, centre, np.full(len(centre), -np.inf), np.full(len(centre), np.inf)
+        )
+        return FlatSpots(system, of_plant, _scanned(moves, matter))
 
     @property
-    def _parts(self) -> list[Spots]:
+    def _parts(self) -> list[PartFlatSpots]:
         return [part for part in (self.plant, self.policy) if part is not None]
 
     def __bool__(self) -> bool:
         return any(part.found.any() for part in self._parts)
 
     @property
-    def has_quantiser(self) -> bool:
-        return any(part.quantised.any() for part in self._parts)
+    def description(self) -> str:
+        kinds = ["a quantiser"] * any(part.quantised.any() for part in self._parts)
+        return " and ".join(kinds + ["a dead zone or backlash"] * self.has_dead_zone)
 
     @property
     def has_dead_zone(self) -> bool:
