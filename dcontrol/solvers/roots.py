@@ -26,7 +26,9 @@ FARTHEST = 1e7
 """A root may be this many times the size of its guess. Beyond that, a drift is lost in rounding."""
 
 
-def pseudoinverse(J: Float[Array, "m n"], scale: Array | None = None) -> Float[Array, "n m"]:
+def pseudoinverse(
+    J: Float[Array, "m n"], scale: Array | None = None, differentiable: bool = False
+) -> Float[Array, "n m"]:
     """The map from a residual to the minimum-norm step that cancels it, in units of `scale`.
 
     Without `scale`, the units are those of Ruiz's (2001) equilibration of the rows and columns.
@@ -45,8 +47,14 @@ def pseudoinverse(J: Float[Array, "m n"], scale: Array | None = None) -> Float[A
     rows, columns = lax.fori_loop(0, 10, sweep, (jnp.ones_like(J[:, 0]), columns))
     scaled = jnp.nan_to_num(J * rows[:, None] * columns[None], posinf=0, neginf=0)
     operator, svd = lx.MatrixLinearOperator(scaled), lx.SVD(float(jnp.finfo(J.dtype).eps) ** 0.8)
-    solve = jax.vmap(lambda b: columns * lx.linear_solve(operator, b, svd, throw=False).value, 0, 1)
-    return solve(jnp.diag(rows))
+
+    def solve(b: Array) -> Array:
+        # `linear_solve` has a derivative where singular values repeat, but takes 0.1 s to trace.
+        if differentiable:
+            return lx.linear_solve(operator, b, svd, throw=False).value
+        return svd.compute(svd.init(operator, {}), b, {})[0]
+
+    return columns[:, None] * jax.vmap(solve, 0, 1)(jnp.diag(rows))
 
 
 def is_root(
@@ -154,4 +162,4 @@ def _implicit(residual: Partial, root: Array, scale: Array | None) -> jax.Array:
 def _implicit_jvp(primals: tuple, tangents: tuple) -> tuple[jax.Array, jax.Array]:
     (residual, _, scale), root = primals, _implicit(*primals)
     change = jax.jvp(lambda residual: residual(root), (residual,), tangents[:1])[1]
-    return root, -pseudoinverse(jax.jacfwd(residual)(root), scale) @ change
+    return root, -pseudoinverse(jax.jacfwd(residual)(root), scale, differentiable=True) @ change

@@ -47,9 +47,9 @@ def test_no_equilibrium_and_one_on_a_limit():
     "bump", [lambda y: 0.8 * jnp.tanh(20 * (y - 0.5)), lambda y: 4 * jnp.clip(y - 0.5, 0, 3)]
 )
 def test_an_equilibrium_past_a_fold_is_found_where_simulation_is_too_slow(bump):
-    plant, law = linear_plant([[-1]], [[1]], dt=1e-5), lambda y: 3 + bump(y)
+    plant, law = linear_plant([[-1]], [[1]], dt=1e-5), lambda y: 3 + bump(y) - y / 9
     found = dc.margins(plant, law, at=[0.4])
-    assert found.equilibrium.x[0] == pytest.approx(float(law(99.0)))
+    assert found.equilibrium.x[0] == pytest.approx(0.9 * (3 + float(bump(99.0))))
     assert not found.stable and "another equilibrium" in repr(found)
     assert dc.margin_loss(plant, law, at=[0.4], disk=0.1) == 0
 

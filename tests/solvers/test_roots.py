@@ -43,10 +43,10 @@ def test_the_pseudoinverse_takes_the_least_step_in_the_given_units():
 @pytest.mark.parametrize("copies", [1, 2])
 def test_first_and_second_derivatives_of_a_root(copies):
     def cube_root(a):
-        residual, guess = lambda x: jnp.tile(x**3 - a, copies), jnp.ones(1)
+        residual, guess = lambda x: jnp.tile(x**3 - a, copies), jnp.ones(2)
         return roots.implicit(residual, roots.newton(roots.frozen(residual, guess), guess)[0])[0]
 
     a = jnp.array([2.0, 8.0])
-    np.testing.assert_allclose(jax.vmap(jax.grad(cube_root))(a), a ** (-2 / 3) / 3)
-    np.testing.assert_allclose(jax.vmap(jax.hessian(cube_root))(a), -2 / 9 * a ** (-5 / 3))
-    assert jax.grad(jax.grad(cube_root))(8.0) == pytest.approx(-2 / 9 / 32)
+    first, second = jax.jit(jax.vmap(jax.value_and_grad(jax.grad(cube_root))))(a)
+    np.testing.assert_allclose(first, a ** (-2 / 3) / 3)
+    np.testing.assert_allclose(second, -2 / 9 * a ** (-5 / 3))
