@@ -114,6 +114,9 @@ class OperatingPoint(NamedTuple):
         with np.errstate(invalid="ignore"):
             J = inside @ (self.local.A - xp.eye(len(point), dtype=point.dtype))
             still = roots.is_root(inside @ change, J, point, abs(inside) @ abs(point)).all()
+        if self.system.plant.integrator is not None:  # A whole turn in each sample is motion.
+            n = len(self.system.plant.states)
+            still &= (abs(self.local.after.vector - point - change)[:n] < np.pi).all()
         finite = xp.isfinite(self.local.jacobian).all()
         return xp.isfinite(change).all() & xp.where(finite, still, ~change.any())
 

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from .graph import Graph, Node, in_order, neutral_partner
-from .xla import Evaluator
+from .xla import BatchEvaluator
 
 Twins = tuple[Node, Node | None]
 """A node of the float32 graph, and the float64 node in its place, if there is one."""
@@ -49,7 +49,7 @@ def _sources(node: Node) -> set[bytes] | None:
 
 class _Refinement:
     def __init__(self, roots: Sequence[Twins]) -> None:
-        self._graph, self._single, self._double = Graph(), Evaluator(1), Evaluator(1)
+        self._graph, self._single, self._double = Graph(), BatchEvaluator(1), BatchEvaluator(1)
         self._built: dict[Twins, Node] = {}
         # Below a difference in form, a node goes by the twin that another path finds for it.
         self._known: dict[Node, Node] = {}

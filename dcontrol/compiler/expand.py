@@ -20,7 +20,7 @@ from . import indexing
 from .c_operations import OPERATIONS, unsupported
 from .graph import Graph, Node
 from .lower import Lowering, avals
-from .xla import Evaluator
+from .xla import BatchEvaluator
 
 _MOST_PASSES = 1000
 """Of one loop and those inside it. Each pass is written out, and so takes flash."""
@@ -120,7 +120,7 @@ class Expansion(Lowering):
         if name in _RULES and not self._is_fixed_write(name, args):
             rule = functools.partial(_RULES[name], **params)
             if name.startswith("scatter") and not args[1].level:
-                indices = Evaluator(1).value(args[1])
+                indices = BatchEvaluator(1).value(args[1])
                 return self._traced(lambda array, updates: rule(array, indices, updates), args[::2])
             return self._move(equation, args, outs) or self._traced(rule, args)
         return super()._equation(equation, args)

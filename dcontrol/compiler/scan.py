@@ -15,7 +15,7 @@ from ..runtime.arrays import Array
 from ..runtime.trees import take
 from .graph import Node, in_order
 from .lower import SMALL, Lowering
-from .xla import Evaluator
+from .xla import BatchEvaluator
 
 Fixed = TypeVar("Fixed")
 Carry = TypeVar("Carry")
@@ -65,7 +65,7 @@ def batch_scan(
     inputs = _flat(parts(carry_in, carry_in) + parts(xs_in, xs_in))
     updated, recorded = parts(carry_out, carry_in), parts(ys_out, ys_out)
     fixed_parts = _flat(_cut(fixed, fixed_in, 0))
-    outer = Evaluator(batch).given(_flat(parts(fixed_in, fixed_in)), fixed_parts)
+    outer = BatchEvaluator(batch).given(_flat(parts(fixed_in, fixed_in)), fixed_parts)
     outer.compute(_before_the_loop(_flat(updated + recorded), inputs))
 
     def body(now: Parts, x: Parts) -> tuple[Parts, Parts]:

@@ -18,16 +18,16 @@ from .lower import ELEMENTWISE, product_labels
 from .trig import sincos
 
 
-class Evaluator:
+class BatchEvaluator:
     """Computes nodes as JAX arrays and remembers them."""
 
     def __init__(self, batch: int, values: Mapping[Hashable, Array] | None = None) -> None:
         self._batch = batch
         self._values: dict[Hashable, Any] = dict(values or {})  # A list, for several results.
 
-    def given(self, inputs: Sequence[Node], values: Sequence[Array]) -> "Evaluator":
+    def given(self, inputs: Sequence[Node], values: Sequence[Array]) -> "BatchEvaluator":
         """An evaluator for an inner scope, which also knows these inputs."""
-        return Evaluator(self._batch, self._values | dict(zip(inputs, values, strict=True)))
+        return BatchEvaluator(self._batch, self._values | dict(zip(inputs, values, strict=True)))
 
     def compute(self, nodes: Sequence[Node]) -> None:
         for node in in_order(nodes, self._values.__contains__):

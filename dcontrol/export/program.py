@@ -7,7 +7,6 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
 from jaxtyping import PyTree
 
 from ..compiler.c import Output, Writer
@@ -21,7 +20,7 @@ from ..model.faults import control_law
 from ..model.policy_snapshot import source_of
 from ..model.signals import clip
 from ..model.user_policy import keywords_of
-from ..runtime.arrays import cast
+from ..runtime.arrays import Array, cast
 from .interface import Exported
 
 
@@ -78,7 +77,9 @@ def finest_precision(exported: Exported) -> type:
     y = jax.ShapeDtypeStruct((len(exported.outputs),), np.float64)
     try:
         with jax.enable_x64(True):
-            jax.eval_shape(lambda y: limited_step(exported, first_memory(exported, y), y, None, None), y)
+            jax.eval_shape(
+                lambda y: limited_step(exported, first_memory(exported, y), y, None, None), y
+            )
     except (TypeError, InputError):
         return np.float32
     return np.float64
@@ -98,7 +99,9 @@ def _parts(argument: Node) -> Sequence[Node]:
 
 def _lowered(exported: Exported, dtype: type) -> _Lowered:
     lowering = Expansion()
-    y, u = (jax.ShapeDtypeStruct((len(names),), dtype) for names in (exported.outputs, exported.inputs))
+    y, u = (
+        jax.ShapeDtypeStruct((len(names),), dtype) for names in (exported.outputs, exported.inputs)
+    )
     starting, memory = jax.make_jaxpr(lambda y: first_memory(exported, y), return_shape=True)(y)
     names: dict[Node, str] = {}
 

@@ -38,7 +38,7 @@ def calibrated(task: Task, policy: Policy, tolerance: float = TOLERANCE) -> Plan
     with jax.enable_x64(True):
         probes = _probes(task, policy)
         for scheme, substeps in _candidates(integrator, len(plant.states)):
-            errors = np.asarray(_errors(plant, scheme, np.int32(substeps), *probes))
+            errors = np.asarray(_errors(plant, scheme, np.array(substeps, np.int32), *probes))
             quiet, excited = np.split(errors, 2)
             # A excited episode may end where the task never goes, so a few of those may fail.
             if max(np.quantile(quiet, 0.95), np.quantile(excited, 0.75)) <= tolerance:
@@ -105,7 +105,7 @@ def _trajectories(
 def _errors(
     plant: Plant,
     scheme: Scheme,
-    substeps: Array | np.integer,
+    substeps: Array,
     params: dict[str, Array],
     x: Array,
     u: Array,

@@ -189,7 +189,7 @@ def simulate(
     if callable(policy) or is_stateful(policy):
         law, inputs = as_policy(policy, plant), None
     else:
-        law, inputs = _NoFeedback(m), checks.real(policy, "policy")
+        law, inputs = _NoFeedback(m), checks.real(policy, "policy")  # pyright: ignore[reportArgumentType]
         if steps is None and inputs.ndim:
             steps = inputs.shape[1 if inputs.ndim == 3 else 0]
     length = checks.count(steps, "steps")

@@ -62,7 +62,7 @@ class StabilityCheck:
             )
         return episode, goal
 
-    def watch(self, worst: Mapping[str, np.ndarray]) -> None:
+    def watch(self, worst: Mapping[str, Array]) -> None:
         """From now on, also check this `Margins.worst_case`."""
         params: dict[str, Array] = {name: worst[name] for name in self._task.vary}
         self._cases.append(
@@ -105,6 +105,6 @@ class StabilityCheck:
             points = jax.tree.map(lambda *parts: np.stack(parts), *rows)
         return Stability(points, stable, shortfall if stable or not self.required else math.inf)
 
-    def is_near(self, offset: np.ndarray) -> bool:
+    def is_near(self, offset: Array) -> bool:
         """Whether an equilibrium that is this far off still counts as the goal's."""
         return bool(np.all(np.abs(offset) < tuning.SAME_EQUILIBRIUM * self._scale))

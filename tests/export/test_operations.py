@@ -12,7 +12,7 @@ from jax import lax
 import dcontrol as dc
 from dcontrol.compiler.c_operations import OPERATIONS, PAIR_OPERATIONS
 from dcontrol.compiler.lower import Lowering
-from dcontrol.compiler.xla import Evaluator
+from dcontrol.compiler.xla import BatchEvaluator
 from tests.export.harness import any_plant, build, needs_cc, replayed
 
 pytestmark = needs_cc
@@ -216,4 +216,4 @@ def test_constants_fold_to_what_jax_computes(dtype):
         args = [lowering.graph.constant(column, dtype) for column in operands.T]
         (node,) = lowering.call(jax.make_jaxpr(function)(*operands.T), args)
         wanted = np.asarray(function(*map(jnp.asarray, operands.T)))
-        assert not differences(name, Evaluator(1).value(node), wanted, operands)
+        assert not differences(name, BatchEvaluator(1).value(node), wanted, operands)

@@ -91,10 +91,14 @@ def _straightened_equilibrium(
                 continue
         if steady is None:
             return None
-        if np.all(np.abs(system.change(point, steady.point)) <= 1e-9 * steady.unit) or turn == 5:
+        agrees = np.all(np.abs(system.change(point, steady.point)) <= 1e-9 * steady.unit)
+        if agrees or (turn == 5 and flat.has_quantiser):
             return steady, flat
         point = steady.point
-    return None
+    if (steady := find_equilibrium(system, guess)) is None:  # They cycle, so the loop decides.
+        return None
+    flat = FlatSpots.of(system, steady.point)
+    return OperatingPoint.at(flat.straightened(0) if flat else system, steady.point), flat
 
 
 def _listed(names: tuple[str, ...], values: np.ndarray, form: str) -> str:

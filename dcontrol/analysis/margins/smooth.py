@@ -36,7 +36,7 @@ class AtInputs(NamedTuple):
     @staticmethod
     def of(plant: Plant, local: Linearized) -> "AtInputs":
         size, m, J = len(local.after.vector), len(plant.inputs), local.jacobian
-        fixed = lax.stop_gradient(local._replace(after=local.after._replace(rest=None)))
+        fixed = lax.stop_gradient(local._replace(after=local.after._replace(template=None)))
         keep = acting(plant, fixed)
         A = jnp.where(keep[:, None] & keep[None], J[:size, :size], 0)
         C = jnp.where(keep[None], J[size : size + m, :size], 0)

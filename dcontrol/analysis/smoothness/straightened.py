@@ -118,7 +118,18 @@ def _matter_in_plant(n: int, J: np.ndarray, odd: np.ndarray, any_side: np.ndarra
     return keep
 
 
-def _classified(moves: Perturbations, sweep: Responses, matter: Rule) -> PartFlatSpots:
+def _saturates(J: np.ndarray, inner: np.ndarray, outer: np.ndarray, states: int) -> bool:
+    """Whether an edge cuts a path from the part's inputs, as a limit does and a dead zone does not.
+
+    Past a rate limit, or with anti-windup at work, new slopes appear too. Backlash that engages
+    cuts only the slope of a state that no input had reached.
+    """
+    driven = reachable(J[:states, :states] != 0, J[:states, states:].any(1))
+    cut = (np.abs(inner) > 0.5 * np.abs(J)) & (np.abs(outer) < 0.1 * np.abs(J))
+    return bool(cut[:, np.r_[driven, np.ones(J.shape[1] - states, bool)]].any())
+
+
+def _classified(moves: Perturbations, sweep: Responses, matter: Rule, states: int) -> PartFlatSpots:
     _, J = moves.jacobian(moves.point)
     where = (sweep.rows, sweep.columns)
 
@@ -135,22 +146,28 @@ def _classified(moves: Perturbations, sweep: Responses, matter: Rule) -> PartFla
     dead = matter(J, table(odd & ~quantised), table(any_side & ~quantised))[where]
     dead = dead[None] & np.isfinite(beyond.slope)
 
+    @functools.cache
+    def jacobian_at(side: int, column: int, index: int) -> np.ndarray:
+        size = (1 - 2 * side) * sweep.moves[0, index, np.argmax(sweep.columns == column)]
+        return np.nan_to_num(moves.jacobian(moves.point + size * np.eye(J.shape[1])[column])[1])
+
+    steps = []
+    for side, entry in zip(*np.nonzero(dead), strict=True):
+        column, is_sharp = sweep.columns[entry], sharp[side, entry]
+        engaged = np.abs(sweep.slopes[side, :, entry]) >= 0.95 * abs(beyond.slope[side, entry])
+        if engaged.any():  # A relay has no slope to engage.
+            index = indices[side, entry] if is_sharp else int(np.argmax(engaged))
+            inner = jacobian_at(side, column, index - 1) if is_sharp else J
+            outer = jacobian_at(side, column, index)
+            dead[side, entry] = not _saturates(J, inner, outer, states)
+            steps += [(side, outer - inner)] if dead[side, entry] and is_sharp else []
+
     # A kink on a frozen argument shows only here, so each side starts from its own slopes.
     change = table(np.nan_to_num(sweep.slopes[:, 0] - sweep.nominal))
     change *= np.abs(change) > 1e-6 * np.abs(J).max(1, keepdims=True)
     change *= table(quantised | dead.any(0)).any(0)
-    edges = set()
-    for side, entry in zip(*np.nonzero(dead & sharp), strict=True):
-        # Backlash that engages changes other slopes too.
-        column, index = sweep.columns[entry], indices[side, entry]
-        if (side, column, index) not in edges:
-            edges.add((side, column, index))
-            axis, sizes = (1 - 2 * side) * np.eye(J.shape[1])[column], sweep.moves[0, :, entry]
-            inner, outer = (
-                moves.jacobian(moves.point + sizes[i] * axis)[1] for i in (index - 1, index)
-            )
-            step = np.nan_to_num(outer - inner)
-            change[side] = np.where(np.abs(step) > np.abs(change[side]), step, change[side])
+    for side, step in steps:  # Backlash that engages changes other slopes too.
+        change[side] = np.where(np.abs(step) > np.abs(change[side]), step, change[side])
     own = np.where(quantised, stairs.slope, np.where(dead & ~sharp, beyond.slope, np.nan))
     slopes = np.where(table(np.isfinite(own)), table(np.nan_to_num(own)), J + change)
     errors = np.where(quantised, stairs.error, np.where(dead, beyond.error, 0)).max(0)
@@ -161,12 +178,12 @@ def _classified(moves: Perturbations, sweep: Responses, matter: Rule) -> PartFla
     )
 
 
-def _scanned(moves: Perturbations, matter: Rule) -> PartFlatSpots | None:
+def _scanned(moves: Perturbations, matter: Rule, states: int) -> PartFlatSpots | None:
     if moves.is_polynomial:
         return None
     with np.errstate(all="ignore"):
         sweep = moves.responses()
-        return _classified(moves, sweep, matter) if len(sweep.rows) else None
+        return _classified(moves, sweep, matter, states) if len(sweep.rows) else None
 
 
 @dataclass(frozen=True)
@@ -184,7 +201,7 @@ class FlatSpots:
         low, high = np.c_[np.tile([[-np.inf], [np.inf]], n), np.array(plant.input_limits)]
         centre = np.r_[point.vector[:n], local.sample.u]
         moves = Perturbations(Partial(Plant.f_and_y, plant), centre, low, high)
-        of_plant = _scanned(moves, functools.partial(_matter_in_plant, n))
+        of_plant = _scanned(moves, functools.partial(_matter_in_plant, n), n)
         if not isinstance(system.policy, PolicySnapshot):
             return FlatSpots(system, of_plant, None)
 
@@ -199,7 +216,7 @@ class FlatSpots:
         moves = Perturbations(
             part, centre, np.full(len(centre), -np.inf), np.full(len(centre), np.inf)
         )
-        return FlatSpots(system, of_plant, _scanned(moves, matter))
+        return FlatSpots(system, of_plant, _scanned(moves, matter, own))
 
     @property
     def _parts(self) -> list[PartFlatSpots]:

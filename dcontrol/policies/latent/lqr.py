@@ -260,6 +260,7 @@ def _step(
     before = state.z + encoder.guess(state.shift - seen.shift)
     now = EncoderInput(y, seen, state.integral, last, model.A @ before + model.B @ last)
     memory, features = encoder.features(scaling, state.memory, now)
+    assert model.gain is not None
     pairs = list(zip(encoder.readout, (*features, state.integral), strict=False))
     z = sum(part @ feature for part, feature in pairs)
     # K z, grouped so that a rollout that does not need z itself never forms it.
