@@ -53,7 +53,7 @@ def _first_states(plant: Plant, chunk: Data, x0: ArrayLike | None) -> list[np.nd
     """Places to start the filter from: an equilibrium for the first input, and the first output."""
     n = len(plant.states)
     if x0 is not None:
-        return [checks.vector(x0, n, "x0")]
+        return [np.asarray(checks.vector(x0, n, "x0"))]
     u, rows = chunk.acting[0], np.eye(n + len(plant.inputs) + len(plant.outputs))
     y = np.nan_to_num(chunk.y[np.isfinite(chunk.y).argmax(0), np.arange(len(plant.outputs))])
     steady = trim.search(plant, None, u, rows[n : n + len(u)], u)

@@ -71,14 +71,14 @@ def number(value: ArrayLike, name: str, *, zero: bool = False) -> float:
     return float(array)
 
 
-def count(value: int | np.integer, name: str, *, least: int = 1) -> int:
+def count(value: object, name: str, *, least: int = 1) -> int:
     """A whole number of at least `least`."""
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
         raise InputError(f"`{name}` must be a whole number of at least {least}, not {value!r}.")
     return int(value)
 
 
-def seed(value: int | jax.Array) -> Array:
+def seed(value: int | Array) -> Array:
     """A seed as an array, so that a new one compiles nothing."""
     if isinstance(value, jax.Array):
         return value
@@ -93,7 +93,7 @@ def samples(delay: float, dt: float) -> int:
     return steps
 
 
-def known(given: Iterable[str], names: Sequence[str], argument: str) -> None:
+def known(given: Iterable[object], names: Sequence[str], argument: str) -> None:
     """Raise unless each of `given` is among `names`."""
     for name in given:
         if name not in names:

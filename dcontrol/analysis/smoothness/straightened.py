@@ -231,6 +231,10 @@ class FlatSpots:
         return " and ".join(kinds + ["a dead zone or backlash"] * self.has_dead_zone)
 
     @property
+    def has_quantiser(self) -> bool:
+        return any(part.quantised.any() for part in self._parts)
+
+    @property
     def has_dead_zone(self) -> bool:
         return any((part.found & ~part.quantised).any() for part in self._parts)
 

@@ -77,17 +77,13 @@ class TaskEnvironment(gymnasium.Env):
         return observation, {"state": self._state[: len(signals.states)].copy()}
 
 
-def _packed(state: sampled.Sampled) -> Array:
-    return jnp.concatenate([state.x, state.held.ravel()])
-
-
 @jit
 def _begin(task: Task, seed: Scalar, x0: Array | None) -> tuple[Episode, Array, Array]:
     episode = task.draw(jax.random.key(seed), float)
     episode = episode if x0 is None else episode._replace(x0=x0)
     plant = task.plant_for(episode)
     state = sampled.steady(plant, episode.x0, task.goal.u)
-    return episode, _packed(state), sampled.measure(plant, state)
+    return episode, state.vector, sampled.measure(plant, state)
 
 
 @jax.jit  # The library's `jit` would add a third to each step, by flattening the arguments again.
@@ -105,4 +101,4 @@ def _step(fixed: Flat[tuple[Task, Episode]], given: Array) -> Array:
     alive = finite_and_bounded(episode.x0)(after.x) & measurable
     # A diverged episode stays at its last state, so that its observation is still a number.
     after = chosen(alive, after, before)
-    return jnp.hstack([_packed(after), sampled.measure(plant, after), cost, alive])
+    return jnp.hstack([after.vector, sampled.measure(plant, after), cost, alive])

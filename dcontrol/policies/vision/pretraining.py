@@ -91,9 +91,8 @@ def _scenes(
                 x,
             )
     away = wrap(x - goal, angles[None, None]).reshape(-1, len(goal))
-    usable = np.all(
-        np.abs(away) < tuning.VISION_OUTLIER * np.maximum(surrogate.scale, _reach(away))
-    ).all(1)
+    farthest = tuning.VISION_OUTLIER * np.maximum(surrogate.scale, _reach(away))
+    usable = np.asarray((np.abs(away) < farthest).all(1))
     away = np.where(usable[:, None], away, 0)
     reach = _reach(away)
     distance = np.sqrt(np.mean((away / reach)[:, ~surrogate.distractors] ** 2, 1))
