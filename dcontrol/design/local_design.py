@@ -1,60 +1,160 @@
-"""The LQR and Kalman filter of a task's local model: where every trained policy starts."""
+"""The scales, LQR and Kalman filter at a task's goal, for trained and predictive policies alike.
 
+Like the local model, they are in NumPy in an eager call and in JAX under a transformation.
+"""
+
+import contextlib
 from dataclasses import dataclass, replace
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import scipy.linalg
+from jaxtyping import Float
 
 from ..errors import InputError, SolveError
-from ..linear.diagnosis import unreachable_mode
+from ..linear.dense import iterate, module
+from ..linear.diagnosis import unreachable_mode, why_no_solution
+from ..linear.lyapunov import stable_solution
 from ..linear.riccati import dare
 from ..model.signals import WIDE
 from ..model.task import Task
-from ..runtime.arrays import is_eager
+from ..runtime.arrays import Array, is_eager
 from ..runtime.jit import jit
-from .local_model import LocalModel, first_model, sample_episodes, with_cost
+from .local_model import (
+    EPISODES,
+    LocalModel,
+    jacobians,
+    open_loop_model,
+    sample_episodes,
+    with_cost,
+)
+from .sizes import Values, moments, radius, scan, sqrt
 
 _DECAYS = 6.0
 """Time constants in an episode for a mode to count as fast enough."""
+
+_SENSOR_FLOOR = 0.003
+"""The share of its scale to which a sensor is taken to be good, at best."""
+
+_NONE = np.zeros(0)
 
 
 @dataclass(frozen=True)
 class LocalDesign:
     """An LQR on the state of `model` followed by the integrals of `integrated @ y`.
 
-    `Q` is the cost's own weight; `extra` is added to its diagonal to make the loop settle.
+    `Q` is the cost's own weight; `extra` is added to its diagonal to make the loop settle. Unless
+    `ok`, the Riccati equation has no solution, K is zero and P is the stage weight.
     `moves @ held` maps a change of the wanted output to that of the equilibrium's (u, y).
     `obstacle` says why no controller can stabilise the plant, if that is so.
     """
 
     model: LocalModel
-    A: np.ndarray
-    B: np.ndarray
-    Q: np.ndarray
-    R: np.ndarray
-    extra: np.ndarray
-    K: np.ndarray
-    P: np.ndarray
-    integrated: np.ndarray
-    moves: np.ndarray
-    held: np.ndarray
-    obstacle: str | None
+    A: Float[Values, "n n"]
+    B: Float[Values, "n m"]
+    Q: Float[Values, "n n"]
+    R: Float[Values, "m m"]
+    S: Float[Values, "n m"]
+    extra: Float[Values, " n"]
+    K: Float[Values, "m n"]
+    P: Float[Values, "n n"]
+    ok: Values
+    integrated: Float[Values, "k p"]
+    moves: Values
+    held: Values
+    obstacle: str | None = None
 
     @property
     def radius(self) -> float:
-        return _radius(self.A - self.B @ self.K)
+        return radius(self.A - self.B @ self.K)
 
     @property
     def pace(self) -> float:
         """The share of its size by which the state typically changes in one sample."""
-        closed, spread = self.A - self.B @ self.K, np.eye(len(self.A))
-        moves = np.abs(scipy.linalg.eigvals(closed - spread))
-        return float(np.clip(np.median(moves), 1e-4, 0.3))
+        xp, change = module(self.A), self.A - self.B @ self.K - np.eye(len(self.A))
+        poles = scipy.linalg.eigvals(change) if xp is np else xp.linalg.eigvals(change)
+        pace = xp.clip(xp.median(abs(poles)), 1e-4, 0.3)
+        return float(pace) if xp is np else pace
 
 
-def _radius(M: np.ndarray) -> float:
-    return float(np.abs(scipy.linalg.eigvals(M)).max())
+def lqr(model: LocalModel, R: Values, extra: Values, integrated: Values) -> LocalDesign:
+    """The LQR of the model's cost, with the input weight R and `extra` added to the state's."""
+    xp, size, count = module(model.A), len(model.A), len(integrated)
+    A = xp.block([[model.A, xp.zeros((size, count))], [integrated @ model.C, xp.eye(count)]])
+    B, S = (xp.pad(M, ((0, count), (0, 0))) for M in (model.B, model.H[:size, size:]))
+    Q = xp.pad(model.H[:size, :size], (0, count))
+    K, P, ok = xp.zeros_like(B.T), Q + xp.diag(extra), xp.array(False)
+    with contextlib.suppress(SolveError):
+        found = dare(A, B, P, R, S)
+        K, P, ok = (
+            xp.where(found.ok, found.K, K),
+            xp.where(found.ok, found.P, P),
+            xp.asarray(found.ok),
+        )
+    return LocalDesign(model, A, B, Q, R, S, extra, K, P, ok, integrated, _NONE, _NONE)
+
+
+def _input_weight(model: LocalModel) -> Values:
+    """A free input would get a gain that only an exact, unlimited plant can take."""
+    xp, R = module(model.A), model.H[len(model.A) :, len(model.A) :]
+    return R + xp.diag(xp.where(xp.diag(R) < 1e-9, 1e-4, 1e-9 * xp.diag(R)))
+
+
+def regulator(model: LocalModel, horizon: int) -> LocalDesign:
+    """The LQR, in which a mode that the cost ignores also settles, where that is almost free."""
+    xp, size = module(model.A), len(model.A)
+    weights = xp.asarray(np.r_[1e-8, np.logspace(-6, -1, 6)])
+    start = model.start + horizon * model.process + 1e-6 * xp.eye(size)
+
+    def design(model: LocalModel, i: Values) -> LocalDesign:
+        extra = xp.full(size, weights[i])
+        return lqr(model, _input_weight(model), extra, xp.zeros((0, len(model.C))))
+
+    # The choice is discrete, so it needs no derivative, and a while loop has none.
+    fixed, start = (model, start) if xp is np else jax.lax.stop_gradient((model, start))
+
+    def attempt(state: tuple[Values, ...]) -> tuple[Values, ...]:
+        i, best, slowest, least = state
+        option = design(fixed, i)
+        K, S, closed = option.K, option.S, option.A - option.B @ option.K
+        own = option.Q - S @ K - K.T @ S.T + K.T @ option.R @ K
+        cost = xp.sum(stable_solution(closed.T, own, True) * start)
+        least = xp.where(i == 0, xp.sum(option.P * start), least)
+        too_dear = (cost > 1.002 * least) & (slowest < 0.5 ** (1 / horizon))
+        pole = radius(closed)
+        better = ~too_dear & (pole < slowest**1.05)
+        following = xp.where(too_dear, len(weights), i + 1)
+        return following, xp.where(better, i, best), xp.where(better, pole, slowest), least
+
+    def too_slow(state: tuple[Values, ...]) -> Values:
+        return (state[0] < len(weights)) & (state[2] >= np.exp(-_DECAYS / horizon))
+
+    first = (*xp.zeros(2, np.int32), *xp.full(2, np.inf, model.A.dtype))
+    return design(model, iterate(too_slow, attempt, first)[1])
+
+
+def _with_integrals(model: LocalModel, integrated: np.ndarray, horizon: int) -> LocalDesign:
+    """The gentlest integral action that settles in time, or nearly as fast as any."""
+    R, counts = _input_weight(model), [len(model.A), len(integrated)]
+    weights = np.logspace(-3, 5, 17) / horizon**2
+    options = [lqr(model, R, np.repeat([1e-6, w], counts), integrated) for w in weights]
+    rates = np.array([-np.log(max(option.radius, 1e-9)) * horizon for option in options])
+    usable = np.array([option.ok for option in options])
+    design = options[np.argmax(usable & (rates >= min(1.5 * _DECAYS, 0.8 * rates.max())))]
+    if not design.ok:
+        return design
+    # Each integral is put in units that give a unit of input.
+    size = len(model.A)
+    unit = np.concatenate([np.ones(size), 1 / np.linalg.norm(design.K[:, size:], axis=0)])
+    return replace(
+        design,
+        A=design.A * unit / unit[:, None],
+        extra=design.extra * unit**2,
+        K=design.K * unit,
+        P=design.P * np.outer(unit, unit),
+        integrated=integrated / unit[size:, None],
+    )
 
 
 def _obstacle(model: LocalModel, task: Task) -> str | None:
@@ -71,201 +171,165 @@ def _obstacle(model: LocalModel, task: Task) -> str | None:
     return None
 
 
-def moments(closed: np.ndarray, start: np.ndarray, noise: np.ndarray, steps: int) -> np.ndarray:
-    """The second moment of the state at each step."""
-    found = [start]
-    for _ in range(min(steps, 1000)):
-        found.append(closed @ found[-1] @ closed.T + noise)
-    return np.array(found)
+def scaled_model(task: Task, A: Values, B: Values, C: Values) -> tuple[LocalModel, str | None]:
+    """The model in units of the peaks of its own closed loop, and any obstacle to stabilising it.
+
+    An eager call that finds an obstacle shrinks A until it is stable. Where there is no LQR, the
+    scales stay those of the open loop.
+    """
+    xp, n, signals = module(A), len(task.goal.x), task.plant.signals
+    model = with_cost(open_loop_model(task, A, B, C), task)
+    if obstacle := _obstacle(model, task) if xp is np else None:
+        model = replace(model, A=0.98 * model.A / max(1, radius(model.A)))
+    design = regulator(model, task.horizon)
+    K, usable = design.K, design.ok & (model.start.any() | model.disturbance.any())
+    closed = usable * (model.A - model.B @ K)
+    spread = moments(closed, model.start, model.disturbance, task.horizon)
+    x = sqrt(xp.einsum("tii->ti", spread).max(0))
+    u = sqrt(xp.einsum("ai,tij,aj->ta", K, spread, K, optimize=True).max(0))
+    limited = np.isfinite(signals.high - signals.low)
+    # Limits cut that response short, though not in proportion.
+    x = xp.maximum(x / u[limited].max(initial=1) ** 0.35, sqrt(xp.diag(model.start)))
+    u = xp.maximum(xp.maximum(u, model.holding), 1e-2 * u.max() + 1e-9)
+    u = xp.where(limited, xp.minimum(2 * u, 1), u)
+    x = xp.concatenate([xp.maximum(x[:n], 1e-3), xp.tile(u, signals.held)])
+    model = with_cost(model.rescaled(xp.where(usable, x, 1), xp.where(usable, u, 1)), task)
+    # An output with no slope at the goal, such as a cosine, still moves.
+    seen = xp.asarray(_outputs(task, sample_episodes(task, EPISODES)[0].x0)) - task.goal.y[None]
+    flat, moved = abs(model.C).max(1) == 0, sqrt(xp.mean(seen**2, 0))
+    y = xp.where(usable & flat & (moved > 0), moved / model.y_scale, 1)
+    return replace(model, y_scale=model.y_scale * y, sensor=model.sensor / y**2), obstacle
 
 
-def _regulator(model: LocalModel, integrated: np.ndarray, horizon: int) -> LocalDesign:
-    size, count = len(model.A), len(integrated)
-    A = np.asarray(scipy.linalg.block_diag(model.A, np.eye(count)))
-    A[size:, :size] = integrated @ model.C
-    B = np.pad(model.B, ((0, count), (0, 0)))
-    Q, R = np.pad(model.H[:size, :size], (0, count)), model.H[size:, size:]
-    S = np.pad(model.H[:size, size:], ((0, count), (0, 0)))
-    # A free input would get a gain that only an exact, unlimited plant can take.
-    R = R + np.diag(np.where(np.diag(R) < 1e-9, 1e-4, 1e-9 * np.diag(R)))
-    start = np.pad(model.start + horizon * model.process + 1e-6 * np.eye(size), (0, count))
-
-    def design(state_weight: float, integral_weight: float) -> LocalDesign:
-        extra = np.concatenate([np.full(size, state_weight), np.full(count, integral_weight)])
-        solution = dare(A, B, Q + np.diag(extra), R, S)
-        K, P = np.asarray(solution.K), np.asarray(solution.P)
-        unknown = np.zeros(0)
-        return LocalDesign(model, A, B, Q, R, extra, K, P, integrated, unknown, unknown, None)
-
-    def fast(design: LocalDesign) -> bool:
-        return design.radius**horizon < np.exp(-_DECAYS)
-
-    if count:
-        # The gentlest integral action that settles in time, or nearly as fast as any.
-        options = [design(1e-6, weight) for weight in np.logspace(-3, 5, 17) / horizon**2]
-        rates = [-np.log(max(option.radius, 1e-9)) * horizon for option in options]
-        enough = min(1.5 * _DECAYS, 0.8 * max(rates))
-        return next(option for option, rate in zip(options, rates, strict=True) if rate >= enough)
-    # A mode that the cost ignores must still settle, where that is almost free.
-    best = design(1e-8, 0)
-    least = np.sum(best.P * start)
-    for weight in np.logspace(-6, -1, 6):
-        if fast(best):
-            break
-        option = design(weight, 0)
-        K, own = option.K, Q - S @ option.K - option.K.T @ S.T
-        cost = scipy.linalg.solve_discrete_lyapunov((A - B @ K).T, own + K.T @ R @ K)
-        if np.sum(cost * start) > 1.002 * least and best.radius**horizon < 0.5:
-            break
-        best = option if option.radius < best.radius**1.05 else best
-    return best
+@jit(brief=True)
+def _outputs(task: Task, x: Array) -> jax.Array:
+    return jax.vmap(lambda x: task.plant.measure(x, task.goal.u))(x)
 
 
-def equilibria(model: LocalModel) -> tuple[np.ndarray, np.ndarray]:
+def equilibria(model: LocalModel) -> tuple[Float[Values, "v k"], Float[Values, "p k"]]:
     """The directions in which the equilibrium can move: their (x, u), and their y."""
-    size = len(model.A)
-    still = np.hstack([model.A - np.eye(size), model.B])
-    still /= np.maximum(np.abs(still).max(1, keepdims=True), 1e-300)
-    along = scipy.linalg.null_space(still, rcond=1e-10)
+    xp, size = module(model.A), len(model.A)
+    drift = xp.hstack([model.A - xp.eye(size), model.B])
+    largest = abs(drift).max(1, keepdims=True)
+    drift /= xp.where(largest > 0, largest, 1)
+    if xp is np:
+        along = scipy.linalg.null_space(drift, rcond=1e-10)
+    else:  # The projector serves as a basis would, and has a fixed shape and a derivative.
+        inverse = jnp.linalg.pinv(drift, rtol=max(1e-10, 10 * jnp.finfo(drift.dtype).eps))
+        along = xp.eye(len(inverse)) - inverse @ drift
     return along, model.C @ along[:size]
 
 
-def _held_outputs(model: LocalModel, task: Task) -> np.ndarray:
-    """The combinations of scaled outputs that a set point or integral action holds."""
-    _, outputs = equilibria(model)
-    n, m = len(task.goal.x), len(task.goal.u)
-    rows = outputs.T * (np.abs(model.C[:, :n]) @ np.diag(model.H)[:n] + 1e-6)
-    if task.tracked is not None and len(task.tracked):
-        of_x, _, of_y = np.split(np.asarray(task.tracked), [n, n + m], axis=1)
-        wanted = of_y * model.y_scale + of_x * model.x_scale[:n] @ np.linalg.pinv(model.C)[:n]
-        wanted /= np.maximum(np.linalg.norm(wanted, axis=1, keepdims=True), 1e-300)
-        if np.linalg.matrix_rank(wanted @ outputs, 1e-6) == len(wanted):
-            return wanted
-    directions, sizes, _ = scipy.linalg.svd(rows @ outputs)
-    rows = directions[:, sizes > 1e-12].T[:m] @ rows
-    return rows / np.linalg.norm(rows, axis=1, keepdims=True)
+def held_outputs(
+    model: LocalModel, tracked: Array | None, n: int, weights: Values | None = None
+) -> tuple[Float[Values, "k p"], Float[Values, "v k"]]:
+    """The combinations of outputs that set points hold, and how (x, u, y) moves with them.
+
+    They are the `tracked` rows of the plant's `n` states, its inputs and its outputs, if the
+    sensors can hold those. Else they give the equilibrium whose outputs are nearest by `weights`:
+    by default, the cost of the states that each shows. Under a transformation there is a row for
+    each input, and those that are not needed are zero.
+    """
+    xp, m, (along, outputs) = module(model.A), len(model.u_scale), equilibria(model)
+    if weights is None:
+        weights = abs(model.C[:, :n]) @ xp.diag(model.H)[:n]
+    rows = outputs.T * (weights + 1e-6)[None]
+    if xp is np:
+        directions, sizes, _ = scipy.linalg.svd(rows @ outputs)
+        held = directions[:, sizes > 1e-12].T[:m] @ rows
+    else:
+        directions, sizes, _ = jnp.linalg.svd(jax.lax.stop_gradient(rows @ outputs))
+        rounding = jnp.maximum(1e-12, 10 * jnp.finfo(sizes.dtype).eps * sizes[0])
+        held = (directions * (sizes > rounding)[None]).T[:m] @ rows
+    held = _unit_rows(held)
+    if tracked is not None and 0 < len(tracked) <= m:
+        of_x = tracked[:, :n] * model.x_scale[None, :n] @ xp.linalg.pinv(model.C)[:n]
+        wanted = _unit_rows(tracked[:, n + m :] * model.y_scale[None] + of_x)
+        possible = xp.linalg.matrix_rank(wanted @ outputs, 1e-6) == len(wanted)
+        if xp is not np:
+            held = xp.where(possible, xp.pad(wanted, ((0, m - len(wanted)), (0, 0))), held)
+        elif possible:
+            held = wanted
+    return held, xp.vstack([along, outputs]) @ xp.linalg.pinv(held @ outputs)
+
+
+def _unit_rows(M: Values) -> Values:
+    length = sqrt((M**2).sum(1, keepdims=True))
+    return M / module(M).where(length > 0, length, 1)
 
 
 def local_design(task: Task, integral: bool | None = None) -> LocalDesign:
-    """The design for a task. Integral action is on by default where the holding input moves."""
+    """Where training starts. Integral action is on by default where the holding input moves."""
     if not isinstance(task, Task):
         raise InputError(f"`task` must be a dc.Task, not a {type(task).__name__}.")
     if not is_eager():
         raise InputError("Make a policy outside jit, vmap and grad; then pass it in.")
     with jax.enable_x64(True):
-        model = first_model(task)
-        obstacle, none = _obstacle(model, task), np.zeros((0, len(model.C)))
-        if obstacle:
-            model = replace(model, A=0.98 * model.A / max(1, _radius(model.A)))
-        try:
-            model = _sized_by_response(_regulator(model, none, task.horizon), task)
-            held = _held_outputs(model, task)
-            on = bool(model.holding.any()) if integral is None else integral
-            design = _regulator(model, held if on else none, task.horizon)
-        except SolveError as error:
-            raise InputError(f"The plant cannot be stabilised at its goal. {error}") from error
-        along, outputs = equilibria(model)
-        moves = np.vstack([along[len(model.A) :], outputs]) @ np.linalg.pinv(held @ outputs)
-        return replace(_with_unit_integrals(design), moves=moves, held=held, obstacle=obstacle)
+        model, obstacle = scaled_model(task, *jacobians(task, strict=True))
+        held, moves = held_outputs(model, task.tracked, len(task.goal.x))
+        if len(held) and (model.holding.any() if integral is None else integral):
+            design = _with_integrals(model, held, task.horizon)
+        else:
+            design = regulator(model, task.horizon)
+    if not design.ok:
+        weight = design.Q + np.diag(design.extra)
+        reason = why_no_solution(design.A, design.B, weight, design.R, design.S, True)
+        raise InputError(f"The plant cannot be stabilised at its goal. {reason}")
+    return replace(design, moves=moves[len(model.A) :], held=held, obstacle=obstacle)
 
 
-def _sized_by_response(design: LocalDesign, task: Task) -> LocalModel:
-    """The model in units of the peaks of its own closed loop."""
-    model, K = design.model, design.K
-    pushed = model.B * model.holding
-    noise = model.process + pushed @ pushed.T
-    if not (model.start.any() or noise.any()):
-        return model
-    spread = moments(model.A - model.B @ K, model.start, noise, task.horizon)
-    x = np.sqrt(np.einsum("tii->ti", spread).max(0))
-    u = np.sqrt(np.einsum("ai,tij,aj->ta", K, spread, K, optimize=True).max(0))
-    low, high = task.plant.input_limits
-    limited = np.isfinite(high - low)
-    # Limits cut that response short, though not in proportion.
-    x = np.maximum(x / u[limited].max(initial=1) ** 0.35, np.sqrt(np.diag(model.start)))
-    x = np.maximum(x, 1e-3)
-    u = np.maximum(np.maximum(u, model.holding), 1e-2 * u.max() + 1e-9)
-    u = np.where(limited, np.minimum(2 * u, 1), u)
-    x[len(task.goal.x) :] = np.tile(u, task.plant.signals.held)
-    model = with_cost(model.rescaled(x, u), task)
-    # An output with no slope at the goal, such as a cosine, still moves.
-    episodes, _ = sample_episodes(task, 256)
-    seen = np.asarray(_outputs(task, episodes.x0)) - np.asarray(task.goal.y)
-    flat, moved = np.abs(model.C).max(1) == 0, np.sqrt(np.mean(seen**2, 0))
-    y = np.where(flat & (moved > 0), moved / model.y_scale, 1)
-    return replace(model, y_scale=model.y_scale * y, sensor=model.sensor / y**2)
-
-
-@jit(brief=True)
-def _outputs(task: Task, x: jax.Array) -> jax.Array:
-    return jax.vmap(lambda x: task.plant.measure(x, task.goal.u))(x)
-
-
-def _with_unit_integrals(design: LocalDesign) -> LocalDesign:
-    """The design with each integral in units that give a unit of input."""
-    size = len(design.model.A)
-    unit = np.concatenate([np.ones(size), 1 / np.linalg.norm(design.K[:, size:], axis=0)])
-    return replace(
-        design,
-        A=design.A * unit / unit[:, None],
-        extra=design.extra * unit**2,
-        K=design.K * unit,
-        P=design.P * np.outer(unit, unit),
-        integrated=design.integrated / unit[size:, None],
-    )
-
-
-def filter_noise(design: LocalDesign, horizon: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def filter_noise(design: LocalDesign, horizon: int) -> tuple[Values, Values, Values]:
     """The process and sensor covariances to design an estimator for, and its filter gain."""
     W, L = filter_gain(design, horizon)
-    return W, np.diag(_sensor_variances(design.model)), L
+    return W, np.diag(sensor_variances(design.model)), L
 
 
-def _sensor_variances(model: LocalModel) -> np.ndarray:
-    return model.sensor + 0.003**2
+def sensor_variances(model: LocalModel) -> Float[Values, " p"]:
+    return model.sensor + _SENSOR_FLOOR**2
 
 
 def lqg_loop(
-    design: LocalDesign, kept: np.ndarray, sensed: np.ndarray, process: np.ndarray
-) -> tuple[np.ndarray, np.ndarray]:
+    design: LocalDesign, kept: Values, sensed: Values, process: Values
+) -> tuple[Values, Values]:
     """The loop of (x, the error of its prediction), and the covariance that drives it.
 
     For the filter gain L, `kept` is I - L C, and `sensed` is the covariance of L times the noise.
     """
-    A, B = design.model.A, design.model.B
+    xp, A, B = module(design.A), design.model.A, design.model.B
     acting = B @ design.K[:, : len(A)]
-    closed = np.block([[A - acting, acting @ kept], [np.zeros_like(A), A @ kept]])
-    through = np.vstack([acting, A])
-    return closed, np.kron(np.ones((2, 2)), process) + through @ sensed @ through.T
+    closed = xp.block([[A - acting, acting @ kept], [xp.zeros_like(A), A @ kept]])
+    through = xp.vstack([acting, A])
+    return closed, xp.tile(process, (2, 2)) + through @ sensed @ through.T
 
 
-def filter_gain(design: LocalDesign, horizon: int) -> tuple[np.ndarray, np.ndarray]:
+def filter_gain(design: LocalDesign, horizon: int) -> tuple[Values, Values]:
     """The process covariance to design an estimator for, and its filter gain.
 
-    The plant's own noise may be zero, so some is added: as much as gives the least cost from
-    unknown starts, with sensors that are taken to be good to 0.3% of their range at best.
+    The plant's own noise may be zero, so some is added, at the input as in loop transfer recovery
+    (Doyle and Stein, 1979) and on each state: as much as gives the least cost from unknown starts.
     """
-    model = design.model
-    A, B, C, size = model.A, model.B, model.C, len(model.A)
-    variances, summary = _sensor_variances(model), None
+    model, xp = design.model, module(design.A)
+    A, B, C, eye = model.A, model.B, model.C, xp.eye(len(model.A))
+    variances, summary = sensor_variances(model), None
     if len(C) > WIDE:
         # Many outputs tell no more of the state than one combination of them for each state.
-        directions, C = np.linalg.qr(C / np.sqrt(variances)[:, None])
-        variances, summary = np.ones(len(C)), directions.T / np.sqrt(variances)
-    V = np.diag(variances)
-    K, options = design.K[:, :size], []
-    for level in np.logspace(-3, 0, 7):
-        W = model.process + level**2 * (B @ B.T + design.pace**2 * np.eye(size))
-        spread = np.asarray(dare(A.T, C.T, W, V).P)
-        L = np.linalg.solve(C @ spread @ C.T + V, C @ spread).T
-        kept = np.eye(size) - L @ C
-        unseen = np.vstack([np.eye(size), np.eye(size) - np.linalg.pinv(C) @ C])
-        upset = model.process + (B * model.holding) @ (B * model.holding).T
-        closed, noise = lqg_loop(design, kept, L @ V @ L.T, upset)
+        directions, C = xp.linalg.qr(C / xp.sqrt(variances)[:, None])
+        variances, summary = xp.ones(len(C)), directions.T / xp.sqrt(variances)[None]
+    K, V, added = design.K[:, : len(A)], xp.diag(variances), B @ B.T + design.pace**2 * eye
+    unseen, levels = xp.vstack([eye, eye - xp.linalg.pinv(C) @ C]), xp.logspace(-3, 0, 7)
+
+    def attempt(i: int) -> tuple[int, tuple[Values, ...]]:
+        W = model.process + levels[i] ** 2 * added
+        spread = dare(A.T, C.T, W, V).P
+        L = xp.linalg.solve(C @ spread @ C.T + V, C @ spread).T
+        kept = eye - L @ C
+        closed, noise = lqg_loop(design, kept, L @ V @ L.T, model.disturbance)
         total = moments(closed, unseen @ model.start @ unseen.T, noise, horizon).sum(0)
-        signals = np.block([[np.eye(size), np.zeros_like(A)], [-K, K @ kept]])
-        jitter = horizon * np.trace(design.R @ K @ L @ V @ L.T @ K.T)
-        slow = max(1.0, _radius(A @ kept) ** horizon * np.exp(_DECAYS)) ** 0.02
-        options.append((slow * (np.sum(model.H * (signals @ total @ signals.T)) + jitter), W, L))
-    _, W, L = min(options, key=lambda option: option[0])
-    return W, L if summary is None else L @ summary
+        signals = xp.block([[eye, 0 * eye], [-K, K @ kept]])
+        jitter = horizon * xp.trace(design.R @ K @ L @ V @ L.T @ K.T)
+        slow = xp.maximum(1.0, radius(A @ kept) ** horizon * np.exp(_DECAYS)) ** 0.02
+        return i + 1, (slow * (xp.sum(model.H * (signals @ total @ signals.T)) + jitter), W, L)
+
+    costs, W, L = scan(attempt, 0, len(levels))
+    best = xp.argmin(costs)
+    return W[best], L[best] if summary is None else L[best] @ summary

@@ -5,10 +5,11 @@ float32 serves where the usual form needs float64.
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Float
 
@@ -24,9 +25,9 @@ class Belief(NamedTuple):
 
 
 class Innovations(NamedTuple):
-    """For each output in turn: its surprise given those before it, the variance and the gain.
+    """For each output in turn: its innovation given those before it, the variance and the gain.
 
-    A missing output has a surprise and a gain of zero.
+    A missing output has an innovation and a gain of zero.
     """
 
     error: Float[Array, " p"]
@@ -55,9 +56,9 @@ def predicted(belief: Belief, mean: Array, A: Array, noise: Array) -> Belief:
 def corrected(
     belief: Belief, error: Array, C: Array, deviation: Array, seen: Array
 ) -> tuple[Belief, Innovations]:
-    """After outputs that are off by `error`, taken one at a time (Potter's update)."""
+    """After outputs that are off by `error`, taken one at a time: Potter's update (1963)."""
 
-    def one(now: Belief, output: Any) -> tuple[Belief, Innovations]:
+    def one(now: Belief, output: tuple[Array, ...]) -> tuple[Belief, Innovations]:
         error, row, deviation, seen = output
         error = jnp.where(seen, error - fold("add", row * now.mean, 0), 0)
         spread = times(now.root.T, row)
@@ -72,6 +73,6 @@ def corrected(
     return Belief(belief.mean + change.mean, change.root), innovations
 
 
-def difference(y: Array, expected: Array, angles: Any) -> Array:
+def difference(y: Array, expected: Array, angles: np.ndarray) -> Array:
     """`y - expected` with angles wrapped, and zero where y is missing."""
     return wrap(jnp.where(jnp.isfinite(y), y, expected) - expected, angles)

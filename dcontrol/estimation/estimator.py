@@ -1,6 +1,6 @@
 """The extended Kalman filter inside a predictive controller."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import equinox as eqx
 import jax
@@ -15,6 +15,7 @@ from ..model.plant import Plant
 from ..model.signals import wrap
 from ..runtime.arrays import Array
 from ..runtime.registry import stored
+from ..runtime.trees import all_finite, chosen
 from .belief import Belief, corrected, difference, predicted, with_slope
 from .disturbed import Disturbed
 
@@ -56,7 +57,11 @@ class Estimator(eqx.Module):
         return corrected(belief, error, C, self.sensor, jnp.isfinite(y))[0]
 
     def init(self, plant: Plant, y: Array, u: Array) -> Estimate:
-        """The likeliest state for the first output, after `u` has been held."""
+        """The likeliest state for the first output, after `u` has been held.
+
+        It is the iterated Kalman update, from the nearest example. `run_smoother` iterates the
+        same correction, but would also compile the plant's step and a backward pass.
+        """
         held, begun = sampled.steady(plant, y, u).held, jnp.array(False)
         if self.exact:
             return Estimate(jnp.where(jnp.isfinite(y), y, self.first_mean), None, held, begun)
@@ -85,16 +90,14 @@ class Estimator(eqx.Module):
             after = self.model(plant, mean).advance(sampled.Sampled(mean[:n], before.held), last)
             return jnp.concatenate([after.x, mean[n:]]), after.held
 
-        def once_begun(new: Any, old: Any) -> Any:
-            return jax.tree.map(lambda a, b: jnp.where(before.begun, a, b), new, old)
-
-        mean, held = once_begun(advance(before.mean), (before.mean, before.held))
+        mean, held = chosen(before.begun, advance(before.mean), (before.mean, before.held))
         if before.root is None:
             return Estimate(jnp.where(jnp.isfinite(y), y, mean), None, held, jnp.array(True))
         belief, A = Belief(before.mean, before.root), jax.jacfwd(advance)(before.mean)[0]
-        belief = once_begun(predicted(belief, mean, A, self.process), belief)
+        belief = chosen(before.begun, predicted(belief, mean, A, self.process), belief)
         belief = self._corrected(plant, belief, belief.mean, held, y)
         # A filter that has left the model's domain starts afresh, not stuck with NaN for good.
-        sound = jnp.isfinite(belief.mean.sum() + belief.root.sum())
-        mean = jnp.where(sound, belief.mean, self.first_mean)
-        return Estimate(mean, jnp.where(sound, belief.root, self.first_root), held, sound)
+        sound = all_finite(belief)
+        return Estimate(
+            *chosen(sound, belief, Belief(self.first_mean, self.first_root)), held, sound
+        )

@@ -1,17 +1,19 @@
 """The extended Kalman filter and the iterated smoother along a record."""
 
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
+from jaxtyping import Float
 
 from ..linear.dense import module, product
 from ..linear.factors import times, triangular
 from ..model.plant import Plant
 from ..model.signals import Signals, wrap
 from ..runtime.arrays import Array
+from ..runtime.trees import chosen, take
 from .belief import Belief, Innovations, corrected, difference, predicted, with_slope
 
 
@@ -57,24 +59,26 @@ def run_filter(
     record: Record,
     prior: Belief,
     sensor: Array,
-    about: Any = None,
-    slopes: Any = None,
+    about: Float[Array, "steps n"] | None = None,
+    slopes: Callable[[Array], Array] = lambda J: J,
 ) -> Row:
     """Filter, linearising at the estimates, or at the states `about`.
 
-    `slopes`, if given, is applied to each Jacobian.
+    `slopes` is applied to each Jacobian.
     """
-    signals, slopes = plant.signals, slopes or (lambda J: J)
+    signals = plant.signals
 
-    def linearised(function: Any, mean: Array, at: Any) -> tuple[Array, Array]:
+    def linearised(
+        function: Callable[[Array], Array], mean: Array, at: Array | None
+    ) -> tuple[Array, Array]:
         value, J = with_slope(function, mean if at is None else at)
         if at is not None:
             value += times(J, wrap(mean - at, signals.state_angles))
         return value, slopes(J)
 
-    def step(belief: Belief, row: tuple[Record, Any]) -> tuple[Belief, Row]:
+    def step(belief: Belief, row: tuple[Record, Array | None]) -> tuple[Belief, Row]:
         now, at = row
-        belief = jax.tree.map(lambda a, b: jnp.where(now.fresh, a, b), prior, belief)
+        belief = chosen(now.fresh, prior, belief)
         expected, C = linearised(lambda x: plant.measure(x, now.held), belief.mean, at)
         error = difference(now.y, expected, signals.output_angles)
         after, innovations = corrected(belief, error, C, sensor, jnp.isfinite(now.y))
@@ -87,7 +91,7 @@ def run_filter(
 
 
 def _backward(rows: Row, process: Array) -> Belief:
-    """Rauch, Tung and Striebel's pass, on square roots."""
+    """The backward pass of Rauch, Tung and Striebel (1965), on square roots."""
     n = rows.A.shape[1]
 
     def step(later: Belief, row: tuple[Row, Array]) -> tuple[Belief, Belief]:
@@ -101,8 +105,8 @@ def _backward(rows: Row, process: Array) -> Belief:
         smoothed = Belief(now.after.mean + times(gain, later.mean - now.next), root)
         return smoothed, smoothed
 
-    last = jax.tree.map(lambda a: a[-1], rows.after)
-    early = lax.scan(step, last, jax.tree.map(lambda a: a[:-1], (rows, process)), reverse=True)[1]
+    last = take(rows.after, -1)
+    early = lax.scan(step, last, take((rows, process), slice(-1)), reverse=True)[1]
     return jax.tree.map(lambda a, b: jnp.concatenate([a, b[None]]), early, last)
 
 
@@ -111,15 +115,12 @@ def run_smoother(
 ) -> tuple[Belief, Row]:
     """Smooth one experiment, and linearise again at the result: Gauss-Newton on the posterior."""
     rows = run_filter(plant, record, prior, sensor)
-    angles = np.asarray(plant.signals.state_angles)[None]
 
-    def again(state: tuple[Any, ...], _: None) -> tuple[tuple[Any, ...], None]:
-        about, *before = state
+    def again(_: int, state: tuple[Array, Belief, Row]) -> tuple[Array, Belief, Row]:
+        about = state[0]
         rows = run_filter(plant, record, prior, sensor, about)
         smoothed = _backward(rows, record.process)
-        new = (about + (1 - damping) * wrap(smoothed.mean - about, angles), smoothed, rows)
-        sound = jnp.isfinite(smoothed.mean).all()
-        return jax.tree.map(lambda a, b: jnp.where(sound, a, b), new, (about, *before)), None
+        about += (1 - damping) * wrap(smoothed.mean - about, plant.signals.state_angles[None])
+        return chosen(jnp.isfinite(smoothed.mean).all(), (about, smoothed, rows), state)
 
-    first = (rows.after.mean, rows.after, rows)
-    return lax.scan(again, first, length=iterations)[0][1:]
+    return lax.fori_loop(0, iterations, again, (rows.after.mean, rows.after, rows))[1:]

@@ -1,6 +1,6 @@
 """Estimate a plant's states from a log."""
 
-from typing import Any
+from typing import TypeAlias
 
 import equinox as eqx
 import jax
@@ -13,11 +13,17 @@ from ..linear import matrices
 from ..model.log import Log, check_same_signals, held_inputs
 from ..model.plant import Plant
 from ..runtime import checks
-from ..runtime.arrays import Array, cast, is_concrete
+from ..runtime.arrays import Array, ArrayLike, cast, is_concrete
 from ..runtime.jit import jit
 from ..runtime.precision import default_float, precise
 from .belief import Belief
 from .sequence import Record, plant_inputs, run_filter, run_smoother
+
+Data: TypeAlias = Log | tuple[ArrayLike, ArrayLike]
+_Pair: TypeAlias = tuple[Array, Array]
+_Given: TypeAlias = tuple[ArrayLike | None, ArrayLike | None]
+_Passes: TypeAlias = tuple[int, float] | None
+"""The smoother's iterations and damping; None for the filter."""
 
 
 class States(eqx.Module):
@@ -40,13 +46,14 @@ def data_prior(plant: Plant) -> Belief:
     return Belief(np.where(angles, 0, starts.mean(0)), np.linalg.cholesky(spread))
 
 
-def _prior(plant: Plant, x0: Any, covariance: Any) -> Belief:
+def _prior(plant: Plant, x0: ArrayLike | None, covariance: ArrayLike | None) -> Belief:
     n, own = len(plant.states), plant.starts is not None and is_concrete(plant.starts)
     mean, root = data_prior(plant) if own else (np.zeros(n), 10 * np.eye(n))
     if x0 is not None:
         mean = checks.vector(x0, n, "x0")
     if covariance is not None:
-        covariance = covariance * np.eye(n) if np.ndim(covariance) == 0 else covariance
+        covariance = checks.real(covariance, "covariance")
+        covariance = covariance * np.eye(n) if covariance.ndim == 0 else covariance
         covariance = jnp.asarray(matrices.weight(covariance, "covariance", n))
         known = jnp.diag(jnp.diagonal(covariance) == 0)
         root = jnp.where(known, 0, jnp.linalg.cholesky(covariance + known))
@@ -57,7 +64,7 @@ def _prior(plant: Plant, x0: Any, covariance: Any) -> Belief:
     return Belief(mean, root)
 
 
-def _arrays(plant: Plant, log: Any) -> tuple[Any, Any]:
+def _arrays(plant: Plant, log: Data) -> _Pair:
     if isinstance(log, Log):
         check_same_signals(log, plant.dt, plant.inputs, plant.outputs, "The log", "the plant")
         return held_inputs(log.u), log.y
@@ -73,7 +80,7 @@ def _arrays(plant: Plant, log: Any) -> tuple[Any, Any]:
 
 
 @jit
-def _run(plant: Plant, data: Any, noise: Any, prior: Belief, passes: Any) -> States:
+def _run(plant: Plant, data: _Pair, noise: list[Array], prior: Belief, passes: _Passes) -> States:
     (u, y), (process, sensor), prior = cast((data, noise, prior), data[1].dtype)
     fresh = jnp.zeros(len(y), bool)
     record = Record(y, *plant_inputs(plant.signals, u), jnp.tile(process, (len(y), 1)), fresh)
@@ -90,13 +97,15 @@ def _run(plant: Plant, data: Any, noise: Any, prior: Belief, passes: Any) -> Sta
     )
 
 
-def _estimate(plant: Plant, log: Any, prior: Any, noise: Any, passes: Any) -> States:
+def _estimate(
+    plant: Plant, log: Data, prior: _Given, deviations: _Given, passes: _Passes
+) -> States:
     if not isinstance(plant, Plant):
         raise InputError(f"`plant` must be a plant, not a {type(plant).__name__}.")
     own = {"process_noise": plant.signals.process_noise, "sensor_noise": plant.signals.sensor_noise}
     noise = [
         default if given is None else checks.for_each(given, len(default), name)
-        for given, (name, default) in zip(noise, own.items(), strict=True)
+        for given, (name, default) in zip(deviations, own.items(), strict=True)
     ]
     if is_concrete(noise) and not (np.any(noise[0]) or np.all(noise[1])):
         raise InputError(
@@ -111,12 +120,12 @@ def _estimate(plant: Plant, log: Any, prior: Any, noise: Any, passes: Any) -> St
 @precise
 def filter_states(
     plant: Plant,
-    log: Any,
+    log: Data,
     *,
-    x0: Any = None,
-    covariance: Any = None,
-    process_noise: Any = None,
-    sensor_noise: Any = None,
+    x0: ArrayLike | None = None,
+    covariance: ArrayLike | None = None,
+    process_noise: ArrayLike | None = None,
+    sensor_noise: ArrayLike | None = None,
 ) -> States:
     """The state at each sample, given the outputs up to it: the extended Kalman filter.
 
@@ -134,12 +143,12 @@ def filter_states(
 @precise
 def smooth_states(
     plant: Plant,
-    log: Any,
+    log: Data,
     *,
-    x0: Any = None,
-    covariance: Any = None,
-    process_noise: Any = None,
-    sensor_noise: Any = None,
+    x0: ArrayLike | None = None,
+    covariance: ArrayLike | None = None,
+    process_noise: ArrayLike | None = None,
+    sensor_noise: ArrayLike | None = None,
     iterations: int = 6,
     damping: float = 0.0,
 ) -> States:

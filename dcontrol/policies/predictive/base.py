@@ -1,7 +1,7 @@
 """What the controllers that plan on a plant's model share: estimate, target, plan, act."""
 
 import abc
-from typing import Any, NamedTuple
+from typing import Generic, NamedTuple, TypeVar, overload
 
 import equinox as eqx
 import jax
@@ -14,30 +14,32 @@ from ...estimation.estimator import Estimate, Estimator
 from ...linear.factors import times
 from ...model import sampled
 from ...model.plant import Plant
-from ...model.policy import Goal, Policy
+from ...model.policy import Goal, Interface, Policy
 from ...model.signals import wrap
 from ...model.task import Task
 from ...planning.ilqr import Status
 from ...planning.problem import ControlProblem, Plan, TerminalLaw
 from ...planning.receding import Outcome, Planner
 from ...runtime import checks
-from ...runtime.arrays import Array, cast, is_concrete, is_eager
+from ...runtime.arrays import Array, ArrayLike, cast, is_concrete, is_eager
 from ...runtime.jit import jit
 from ...runtime.precision import precise
 from ...runtime.trees import changed
 from ...solvers import roots
 from .design import GoalRegulator, as_vector, design, planning_plant
 
+Seen = TypeVar("Seen")
 
-class PlanningState(NamedTuple):
+
+class PlanningState(NamedTuple, Generic[Seen]):
     """`seen` is what the policy knows of the plant, and `u` is its last input."""
 
-    seen: Any
+    seen: Seen
     outcome: Outcome
     u: Array
 
     @property
-    def status(self) -> Any:
+    def status(self) -> Status | Array:
         """How the last solve ended: 0 converged, 1 unfinished, 2 failed."""
         status = self.outcome.status
         return Status(int(status)) if is_concrete(status) and not np.ndim(status) else status
@@ -66,12 +68,23 @@ class SteadyTarget(NamedTuple):
     reference: Array | None
 
 
-class Predictive(Policy[PlanningState]):
-    plant: eqx.AbstractVar[Plant]
-    regulator: eqx.AbstractVar[GoalRegulator]
-    estimator: eqx.AbstractVar[Estimator]
-    planner: eqx.AbstractVar[Planner]
-    goal: eqx.AbstractVar[Goal | None]
+class Predictive(Policy[PlanningState[Estimate]]):
+    plant: Plant
+    regulator: GoalRegulator
+    estimator: Estimator
+    planner: Planner = eqx.field(static=True)
+    goal: Goal | None = eqx.field(static=True)
+
+    def __init__(self, task: Task, planner: Planner, offset_free: bool) -> None:
+        plant, steps = task.plant, planner.horizon
+        size = len(plant.states) + (1 + plant.signals.held) * len(plant.inputs)
+        checks.fits(10 * steps * size**2, f"A plan of {steps} steps", "Shorten `horizon`.")
+        self.plant, self.planner = planning_plant(task, steps), planner
+        self.regulator, self.estimator = design(changed(task, plant=self.plant), offset_free)
+        place = (task.goal.x, task.goal.u, task.goal.y)
+        self.goal = (
+            Goal(*map(np.asarray, place), states=plant.states) if is_concrete(place) else None
+        )
 
     @property
     def dt(self) -> float:
@@ -81,21 +94,11 @@ class Predictive(Policy[PlanningState]):
     def horizon(self) -> int:
         return self.planner.horizon
 
-    @property
-    def inputs(self) -> tuple[str, ...]:
-        return self.plant.inputs
-
-    @property
-    def outputs(self) -> tuple[str, ...]:
-        return self.plant.outputs
-
-    @property
-    def limits(self) -> tuple[np.ndarray, np.ndarray]:
-        return self.plant.input_limits
-
-    @property
-    def angles(self) -> np.ndarray:
-        return self.plant.signals.output_angles
+    def interface(self) -> Interface:
+        plant, angles = self.plant, self.plant.signals.output_angles
+        return Interface(
+            self.dt, plant.inputs, plant.outputs, self.goal, plant.input_limits, angles
+        )
 
     @abc.abstractmethod
     def problem(self, model: Disturbed, estimate: Estimate, target: SteadyTarget) -> ControlProblem:
@@ -113,22 +116,32 @@ class Predictive(Policy[PlanningState]):
         return not_exportable(self, "runs a solver")
 
     @precise
-    def init(self, y: Any) -> PlanningState:
+    def init(self, y: ArrayLike) -> PlanningState:
         return _init(self, signal(y, self.plant.outputs, "y"))
 
     def step(
-        self, state: PlanningState, y: Any, reference: Any = None, applied: Any = None
+        self,
+        state: PlanningState,
+        y: ArrayLike,
+        reference: ArrayLike | None = None,
+        applied: ArrayLike | None = None,
     ) -> tuple[PlanningState, Array]:
         outputs, inputs = self.plant.outputs, self.plant.inputs
         given = signal(reference, outputs, "reference"), signal(applied, inputs, "applied")
         return _step(self, state, signal(y, outputs, "y"), *given)
+
+    def input_range(self) -> jax.Array:
+        """Half the room between each input's limits; for one that lacks a limit, its scale."""
+        low, high = self.plant.input_limits
+        scale = self.regulator.u_scale
+        return jnp.where(np.isfinite(high - low), ((high - low) / 2).astype(scale.dtype), scale)
 
     def state_angles(self) -> np.ndarray:
         """Which of the planner's states are angles."""
         signals = self.plant.signals
         return np.pad(signals.state_angles, (0, signals.held * len(signals.inputs)))
 
-    def to_go(self, z: Array, target: SteadyTarget, weight: Array) -> tuple[Array, Array]:
+    def cost_to_go(self, z: Array, target: SteadyTarget, weight: Array) -> tuple[Array, Array]:
         """`e'weight e` and e, for the error e of z, bent so that both are smooth in its angles."""
         error = z - as_vector(sampled.steady(self.plant, target.x, target.u))
         angles, near = self.state_angles(), error
@@ -146,18 +159,6 @@ class Predictive(Policy[PlanningState]):
         )
 
 
-@precise
-def common_fields(task: Any, horizon: int, offset_free: bool) -> dict[str, Any]:
-    """The fields of `Predictive`, but for its planner."""
-    size = len(task.plant.states) + (1 + task.plant.signals.held) * len(task.plant.inputs)
-    checks.fits(10 * horizon * size**2, f"A plan of {horizon} steps", "Shorten `horizon`.")
-    plant = planning_plant(task, horizon)
-    regulator, estimator = design(changed(task, plant=plant), offset_free)
-    place = (task.goal.x, task.goal.u, task.goal.y)
-    goal = Goal(*map(np.asarray, place), states=plant.states) if is_concrete(place) else None
-    return {"plant": plant, "regulator": regulator, "estimator": estimator, "goal": goal}
-
-
 def not_exportable(policy: Policy, reason: str) -> str:
     return (
         f"{type(policy).__name__} {reason} at each sample, and cannot be exported to C. "
@@ -165,7 +166,7 @@ def not_exportable(policy: Policy, reason: str) -> str:
     )
 
 
-def check_task(task: Any) -> Task:
+def check_task(task: Task) -> Task:
     if not isinstance(task, Task):
         raise InputError(f"`task` must be a dc.Task, not a {type(task).__name__}.")
     return task
@@ -181,7 +182,11 @@ def require_regulator(task: Task, regulator: GoalRegulator, otherwise: str) -> N
         )
 
 
-def signal(value: Any, names: tuple[str, ...] | None, argument: str) -> Any:
+@overload
+def signal(value: ArrayLike, names: tuple[str, ...] | None, argument: str) -> Array: ...
+@overload
+def signal(value: None, names: tuple[str, ...] | None, argument: str) -> None: ...
+def signal(value: ArrayLike | None, names: tuple[str, ...] | None, argument: str) -> Array | None:
     """A vector, for these signals if they are given; or None. Called eagerly, it is float64."""
     if value is None:
         return None
@@ -211,7 +216,11 @@ def _init(policy: Predictive, y: Array) -> PlanningState:
 
 @jit(packed=True)
 def _step(
-    policy: Predictive, state: PlanningState, y: Array, reference: Any, applied: Any
+    policy: Predictive,
+    state: PlanningState,
+    y: Array,
+    reference: Array | None,
+    applied: Array | None,
 ) -> tuple[PlanningState, Array]:
     policy, state, reference, applied = cast((policy, state, reference, applied), y.dtype)
     plant, regulator = policy.plant, policy.regulator
@@ -220,13 +229,13 @@ def _step(
     model = policy.estimator.model(plant, estimate.mean)
     target = _steady_target(model, regulator, reference)
     problem, extra = policy.problem(model, estimate, target), policy.sizes[0] - len(last)
-    rest = TerminalLaw(
+    terminal = TerminalLaw(
         as_vector(sampled.steady(plant, target.x, target.u)),
         jnp.pad(target.u, (0, extra)),
         jnp.pad(-regulator.K, ((0, extra), (0, 0))),
         jnp.asarray(policy.state_angles()),
     )
-    outcome, u = policy.planner.replan(problem, state.outcome, rest, last)
+    outcome, u = policy.planner.replan(problem, state.outcome, terminal, last)
     return PlanningState(estimate, outcome, plant.limit(u)), plant.limit(u)
 
 

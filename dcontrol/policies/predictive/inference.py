@@ -1,26 +1,22 @@
 """Optimistic inference control: assume that the goal will be seen, and infer the inputs."""
 
-from typing import Any
-
-import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
 
 from ...estimation.disturbed import Disturbed
-from ...estimation.estimator import Estimate, Estimator
+from ...estimation.estimator import Estimate
 from ...linear import matrices
 from ...linear.factors import times
 from ...model import sampled
-from ...model.plant import Plant
-from ...model.policy import Goal, Scales
+from ...model.policy import Scales
 from ...model.task import Task
 from ...planning.problem import ControlProblem
 from ...planning.receding import Planner
-from ...runtime.arrays import Array, cast
+from ...runtime.arrays import Array, ArrayLike, cast
 from ...runtime.registry import stored
 from ...runtime.trees import changed, filled
-from .base import Predictive, SteadyTarget, check_task, common_fields, require_regulator
-from .design import GoalRegulator, as_sampled, as_vector
+from .base import Predictive, SteadyTarget, check_task, require_regulator
+from .design import as_sampled, as_vector
 
 
 @stored("InferenceControl")
@@ -38,29 +34,22 @@ class InferenceControl(Predictive):
         iterations, tolerance: as for `MPC`.
     """
 
-    plant: Plant
-    regulator: GoalRegulator
-    estimator: Estimator
     input_precision: Array
     goal_precision: Array
-    planner: Planner = eqx.field(static=True)
-    goal: Goal | None = eqx.field(static=True)
 
     def __init__(
         self,
         task: Task,
         *,
         horizon: int,
-        input_precision: Any = None,
-        goal_precision: Any = None,
+        input_precision: ArrayLike | None = None,
+        goal_precision: ArrayLike | None = None,
         iterations: int = 20,
         tolerance: float = 1e-4,
     ) -> None:
         plant = check_task(task).plant
         n, m = len(plant.states), len(plant.inputs)
-        self.planner = Planner.of(horizon, iterations, tolerance, None, m, plant.dt)
-        for name, value in common_fields(task, horizon, False).items():
-            setattr(self, name, value)
+        super().__init__(task, Planner.of(horizon, iterations, tolerance, None, m, plant.dt), False)
         self.input_precision, self.goal_precision = self.regulator.R, self.regulator.P
         if input_precision is not None:
             self.input_precision = matrices.weight(input_precision, "input_precision", m)
@@ -90,20 +79,20 @@ class InferenceControl(Predictive):
                 after = after._replace(x=after.x + times(noise, unknowns[m:]))
             return as_vector(after), z[:0]
 
-        def surprise(z: Array, unknowns: Array) -> Array:
+        def prior_cost(z: Array, unknowns: Array) -> Array:
             away = unknowns[:m] - target.u
             return jnp.sum(away * times(self.input_precision, away)) + jnp.sum(unknowns[m:] ** 2)
 
-        def padded(of_inputs: Any, of_noise: float) -> Array:
+        def padded(of_inputs: Array, of_noise: float) -> Array:
             return jnp.append(of_inputs.astype(dtype), jnp.full(noise.shape[1], of_noise, dtype))
 
         return ControlProblem(
             step,
-            surprise,
-            lambda z: self.to_go(z, target, self.goal_precision)[0],
+            prior_cost,
+            lambda z: self.cost_to_go(z, target, self.goal_precision)[0],
             as_vector(sampled.Sampled(estimate.mean, estimate.held)),
             padded(plant.signals.low, -np.inf),
             padded(plant.signals.high, np.inf),
-            padded(self.regulator.u_scale, 10),
+            padded(self.input_range(), 10),
             padded(2 * jnp.diagonal(self.input_precision), 2),
         )

@@ -1,9 +1,9 @@
 """Convex model-predictive control on a latent LQR's model."""
 
 from collections.abc import Callable
-from typing import Any
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -14,7 +14,7 @@ from ...linear.riccati import RiccatiSolution
 from ...model.policy import Interface, Policy, Scales, has_user_code
 from ...planning.problem import ControlProblem, TerminalLaw
 from ...planning.receding import Planner
-from ...runtime.arrays import Array, cast
+from ...runtime.arrays import Array, ArrayLike, Scalar, cast
 from ...runtime.jit import jit
 from ...runtime.precision import precise
 from ...runtime.registry import stored
@@ -26,7 +26,7 @@ from .base import PlanningState, last_applied, not_exportable, signal
 
 
 @stored("LatentMPC")
-class LatentMPC(Policy[PlanningState]):
+class LatentMPC(Policy[PlanningState[LatentState]]):
     """Encode as the latent LQR does, then plan on its model within the limits.
 
     The terminal cost is the Riccati one, so where no limit is active it acts as the LQR.
@@ -46,8 +46,8 @@ class LatentMPC(Policy[PlanningState]):
         latent_lqr: LatentLQR,
         *,
         horizon: int,
-        cost: Callable[..., Any] | None = None,
-        rate_limits: Any = None,
+        cost: Callable[[jax.Array, jax.Array], Scalar] | None = None,
+        rate_limits: ArrayLike | None = None,
         iterations: int = 100,
         tolerance: float = 1e-7,
     ) -> None:
@@ -88,13 +88,17 @@ class LatentMPC(Policy[PlanningState]):
         return changed(filled(self, 1.0), lqr=lqr)
 
     @precise
-    def init(self, y: Any) -> PlanningState:
+    def init(self, y: ArrayLike) -> PlanningState:
         y, (n, m) = jnp.asarray(signal(y, None, "y")), self.lqr.model.B.shape
         u = self.lqr.scaling.limit(jnp.asarray(self.lqr.goal.u.astype(y.dtype)))
         return PlanningState(self.lqr.init(y), self.planner.blank(n, m, 0, y.dtype), u)
 
     def step(
-        self, state: PlanningState, y: Any, reference: Any = None, applied: Any = None
+        self,
+        state: PlanningState,
+        y: ArrayLike,
+        reference: ArrayLike | None = None,
+        applied: ArrayLike | None = None,
     ) -> tuple[PlanningState, Array]:
         reference = signal(reference, None, "reference")
         applied = signal(applied, self.lqr.scaling.inputs, "applied")
@@ -157,10 +161,10 @@ def _planned(
         jnp.asarray(scale),
         2 * jnp.diagonal(R + product(model.B.T, solution.P, model.B)) / scale**2,
     )
-    rest = TerminalLaw(
+    terminal = TerminalLaw(
         jnp.zeros_like(problem.x0), holding, -solution.K * scale[:, None], jnp.zeros(len(Q), bool)
     )
-    outcome, u = policy.planner.replan(problem, state.outcome, rest, last)
+    outcome, u = policy.planner.replan(problem, state.outcome, terminal, last)
     after = PlanningState(seen, outcome, scaling.limit(u))
     after = chosen(all_finite((y, reference)), after, state)
     return after, after.u

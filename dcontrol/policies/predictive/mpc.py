@@ -2,33 +2,33 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import PyTree
 
 from ...errors import InputError
 from ...estimation.belief import with_slope
 from ...estimation.disturbed import Disturbed
-from ...estimation.estimator import Estimate, Estimator
+from ...estimation.estimator import Estimate
 from ...linear.dense import product
 from ...linear.factors import root, times, triangular
 from ...model import sampled, signals
 from ...model.plant import Plant
-from ...model.policy import Goal, Scales
+from ...model.policy import Scales
 from ...model.task import Task
 from ...planning.problem import ControlProblem
 from ...planning.receding import Planner
 from ...runtime import checks
-from ...runtime.arrays import Array, is_eager
+from ...runtime.arrays import Array, ArrayLike, Scalar, is_eager
 from ...runtime.precision import default_float
 from ...runtime.registry import stored
 from ...runtime.trees import changed, filled
 from ...runtime.user_code.function import UserFunction
-from .base import Predictive, SteadyTarget, check_task, common_fields, require_regulator
-from .design import GoalRegulator, as_sampled, as_vector
+from .base import Predictive, SteadyTarget, check_task, require_regulator
+from .design import as_sampled, as_vector
 
 _BACK_OFF = 2.0
 """Standard deviations of the estimate by which a plan stays inside a limit."""
@@ -45,7 +45,7 @@ class SoftLimits(signals.Constants):
     width: np.ndarray
 
     @staticmethod
-    def of(plant: Plant, limits: Any) -> "SoftLimits":
+    def of(plant: Plant, limits: Mapping[str, signals.Limits]) -> "SoftLimits":
         if not isinstance(limits, Mapping):
             raise InputError("`limits` must be a dict from state or output names to (low, high).")
         names, rows = plant.outputs + plant.states, []
@@ -74,41 +74,36 @@ class MPC(Predictive):
         tolerance: a solve has converged when no input moves by this share of its range.
     """
 
-    plant: Plant
     cost: UserFunction | None
     output_cost: UserFunction | None
     terminal: UserFunction | None
-    regulator: GoalRegulator
-    estimator: Estimator
     input_weight: Array
     """For `train`: the logarithm of a factor on each input's deviation, inside the cost."""
     terminal_shape: Array
     """For `train`: a linear distortion of the scaled error, inside the terminal cost."""
-    planner: Planner = eqx.field(static=True)
     soft_limits: SoftLimits = eqx.field(static=True)
-    goal: Goal | None = eqx.field(static=True)
 
     def __init__(
         self,
         task: Task,
         *,
         horizon: int,
-        limits: Mapping[str, Any] | None = None,
-        rate_limits: Any = None,
-        terminal: Callable[..., Any] | None = None,
+        limits: Mapping[str, signals.Limits] | None = None,
+        rate_limits: ArrayLike | None = None,
+        terminal: Callable[[jax.Array], Scalar] | None = None,
         offset_free: bool | None = None,
         iterations: int = 20,
         tolerance: float = 1e-4,
     ) -> None:
         plant = check_task(task).plant
         m, x = len(plant.inputs), np.zeros(len(plant.states))
-        self.planner = Planner.of(horizon, iterations, tolerance, rate_limits, m, plant.dt)
+        planner = Planner.of(horizon, iterations, tolerance, rate_limits, m, plant.dt)
         self.soft_limits = SoftLimits.of(plant, {} if limits is None else limits)
         self.cost, self.output_cost = task.cost, task.output_cost
         self.terminal = None if terminal is None else UserFunction.of(terminal, "terminal", [x], ())
-        offset_free = task.cost is None if offset_free is None else bool(offset_free)
-        for name, value in common_fields(task, horizon, offset_free).items():
-            setattr(self, name, value)
+        super().__init__(
+            task, planner, task.cost is None if offset_free is None else bool(offset_free)
+        )
         if terminal is None:
             require_regulator(task, self.regulator, ", or pass `terminal`")
         dtype = np.float64 if is_eager() else default_float()
@@ -120,7 +115,7 @@ class MPC(Predictive):
         return len(self.plant.inputs), len(self.soft_limits.index)
 
     def step_sizes(self, scales: Scales) -> "MPC":
-        def own(tree: Any, share: float) -> Any:
+        def own(tree: PyTree, share: float) -> PyTree:
             numbers = eqx.filter(tree, eqx.is_inexact_array)
             return jax.tree.map(lambda a: share * (np.abs(a) + np.abs(a).mean()), numbers)
 
@@ -154,14 +149,16 @@ class MPC(Predictive):
             as_vector(sampled.Sampled(x, estimate.held)),
             jnp.asarray(plant.signals.low.astype(dtype)),
             jnp.asarray(plant.signals.high.astype(dtype)),
-            regulator.u_scale,
+            self.input_range(),
             regulator.curvature,
             scale,
             3 * worth / scale**2,
             10 * worth / scale,
         )
 
-    def _constraints(self, model: Disturbed, spread: Array | None) -> tuple[Any, Array]:
+    def _constraints(
+        self, model: Disturbed, spread: Array | None
+    ) -> tuple[Callable[[sampled.Sampled], Array], Array]:
         """How far a state is past each soft limit, and the scale of each."""
         limits, regulator, own = self.soft_limits, self.regulator, self.plant.signals
         sign, bound, width = (
@@ -180,7 +177,9 @@ class MPC(Predictive):
 
         return past, jnp.minimum(scale, width)
 
-    def _stage_cost(self, model: Disturbed, spread: Array | None, target: SteadyTarget) -> Any:
+    def _stage_cost(
+        self, model: Disturbed, spread: Array | None, target: SteadyTarget
+    ) -> Callable[[Array, Array], Array]:
         """The mean of the cost over the estimate's cubature points."""
         plant, regulator, dtype = self.plant, self.regulator, target.x.dtype
         on_state, p = self.cost is not None, len(target.y)
@@ -223,8 +222,10 @@ class MPC(Predictive):
 
     def _terminal_cost(self, z: Array, target: SteadyTarget, tilted: bool) -> Array:
         regulator, scale = self.regulator, self.regulator.x_scale
-        z = z + scale * times(self.terminal_shape, self.to_go(z, target, regulator.P)[1] / scale)
+        z = z + scale * times(
+            self.terminal_shape, self.cost_to_go(z, target, regulator.P)[1] / scale
+        )
         if self.terminal is not None:
             return self.terminal(z[: len(target.x)] + (regulator.x - target.x), dtype=z.dtype)
-        total, error = self.to_go(z, target, regulator.P)
+        total, error = self.cost_to_go(z, target, regulator.P)
         return total + jnp.sum(regulator.tilt * error) if tilted else total
