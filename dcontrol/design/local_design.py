@@ -29,15 +29,13 @@ from .local_model import (
     sample_episodes,
     with_cost,
 )
-from .sizes import Values, moments, radius, scan, sqrt
+from .sizes import Values, constant, moments, radius, scan, sqrt
 
 _DECAYS = 6.0
 """Time constants in an episode for a mode to count as fast enough."""
 
 _SENSOR_FLOOR = 0.003
 """The share of its scale to which a sensor is taken to be good, at best."""
-
-_NONE = np.zeros(0)
 
 
 @dataclass(frozen=True)
@@ -46,8 +44,8 @@ class LocalDesign:
 
     `Q` is the cost's own weight; `extra` is added to its diagonal to make the loop settle. Unless
     `ok`, the Riccati equation has no solution, K is zero and P is the stage weight.
-    `moves @ held` maps a change of the wanted output to that of the equilibrium's (u, y).
-    `obstacle` says why no controller can stabilise the plant, if that is so.
+    `moves @ held` maps a change of the wanted output to that of the equilibrium's (u, y), and
+    `obstacle` says why no controller can stabilise the plant. Only `local_design` sets those.
     """
 
     model: LocalModel
@@ -73,8 +71,7 @@ class LocalDesign:
     def pace(self) -> float:
         """The share of its size by which the state typically changes in one sample."""
         xp, change = module(self.A), self.A - self.B @ self.K - np.eye(len(self.A))
-        poles = scipy.linalg.eigvals(change) if xp is np else xp.linalg.eigvals(change)
-        pace = xp.clip(xp.median(abs(poles)), 1e-4, 0.3)
+        pace = xp.clip(xp.median(abs(xp.linalg.eigvals(change))), 1e-4, 0.3)
         return float(pace) if xp is np else pace
 
 
@@ -87,12 +84,9 @@ def lqr(model: LocalModel, R: Values, extra: Values, integrated: Values) -> Loca
     K, P, ok = xp.zeros_like(B.T), Q + xp.diag(extra), xp.array(False)
     with contextlib.suppress(SolveError):
         found = dare(A, B, P, R, S)
-        K, P, ok = (
-            xp.where(found.ok, found.K, K),
-            xp.where(found.ok, found.P, P),
-            xp.asarray(found.ok),
-        )
-    return LocalDesign(model, A, B, Q, R, S, extra, K, P, ok, integrated, _NONE, _NONE)
+        ok = xp.asarray(found.ok)
+        K, P = xp.where(ok, found.K, K), xp.where(ok, found.P, P)
+    return LocalDesign(model, A, B, Q, R, S, extra, K, P, ok, integrated, np.zeros(0), np.zeros(0))
 
 
 def _input_weight(model: LocalModel) -> Values:
@@ -112,7 +106,7 @@ def regulator(model: LocalModel, horizon: int) -> LocalDesign:
         return lqr(model, _input_weight(model), extra, xp.zeros((0, len(model.C))))
 
     # The choice is discrete, so it needs no derivative, and a while loop has none.
-    fixed, start = (model, start) if xp is np else jax.lax.stop_gradient((model, start))
+    fixed, start = constant((model, start))
 
     def attempt(state: tuple[Values, ...]) -> tuple[Values, ...]:
         i, best, slowest, least = state
@@ -121,10 +115,10 @@ def regulator(model: LocalModel, horizon: int) -> LocalDesign:
         own = option.Q - S @ K - K.T @ S.T + K.T @ option.R @ K
         cost = xp.sum(stable_solution(closed.T, own, True) * start)
         least = xp.where(i == 0, xp.sum(option.P * start), least)
-        too_dear = (cost > 1.002 * least) & (slowest < 0.5 ** (1 / horizon))
+        costly = (cost > 1.002 * least) & (slowest < 0.5 ** (1 / horizon))
         pole = radius(closed)
-        better = ~too_dear & (pole < slowest**1.05)
-        following = xp.where(too_dear, len(weights), i + 1)
+        better = ~costly & (pole < slowest**1.05)
+        following = xp.where(costly, len(weights), i + 1)
         return following, xp.where(better, i, best), xp.where(better, pole, slowest), least
 
     def too_slow(state: tuple[Values, ...]) -> Values:
@@ -222,35 +216,27 @@ def equilibria(model: LocalModel) -> tuple[Float[Values, "v k"], Float[Values, "
 
 def held_outputs(
     model: LocalModel, tracked: Array | None, n: int, weights: Values | None = None
-) -> tuple[Float[Values, "k p"], Float[Values, "v k"]]:
+) -> tuple[Float[Values, "m p"], Float[Values, "v m"]]:
     """The combinations of outputs that set points hold, and how (x, u, y) moves with them.
 
     They are the `tracked` rows of the plant's `n` states, its inputs and its outputs, if the
     sensors can hold those. Else they give the equilibrium whose outputs are nearest by `weights`:
-    by default, the cost of the states that each shows. Under a transformation there is a row for
-    each input, and those that are not needed are zero.
+    by default, the cost of the states that each shows. Rows that are not needed are zero.
     """
     xp, m, (along, outputs) = module(model.A), len(model.u_scale), equilibria(model)
     if weights is None:
         weights = abs(model.C[:, :n]) @ xp.diag(model.H)[:n]
     rows = outputs.T * (weights + 1e-6)[None]
-    if xp is np:
-        directions, sizes, _ = scipy.linalg.svd(rows @ outputs)
-        held = directions[:, sizes > 1e-12].T[:m] @ rows
-    else:
-        directions, sizes, _ = jnp.linalg.svd(jax.lax.stop_gradient(rows @ outputs))
-        rounding = jnp.maximum(1e-12, 10 * jnp.finfo(sizes.dtype).eps * sizes[0])
-        held = (directions * (sizes > rounding)[None]).T[:m] @ rows
-    held = _unit_rows(held)
+    directions, sizes, _ = xp.linalg.svd(constant(rows @ outputs))
+    rounding = 50 * np.finfo(sizes.dtype).eps
+    needed = sizes > xp.maximum(1e-12, rounding * sizes[0])
+    held = _unit_rows((directions * needed[None]).T[:m] @ rows)
     if tracked is not None and 0 < len(tracked) <= m:
         of_x = tracked[:, :n] * model.x_scale[None, :n] @ xp.linalg.pinv(model.C)[:n]
         wanted = _unit_rows(tracked[:, n + m :] * model.y_scale[None] + of_x)
         possible = xp.linalg.matrix_rank(wanted @ outputs, 1e-6) == len(wanted)
-        if xp is not np:
-            held = xp.where(possible, xp.pad(wanted, ((0, m - len(wanted)), (0, 0))), held)
-        elif possible:
-            held = wanted
-    return held, xp.vstack([along, outputs]) @ xp.linalg.pinv(held @ outputs)
+        held = xp.where(possible, xp.eye(m, len(wanted)) @ wanted, held)
+    return held, xp.vstack([along, outputs]) @ xp.linalg.pinv(held @ outputs, rounding)
 
 
 def _unit_rows(M: Values) -> Values:
@@ -258,15 +244,21 @@ def _unit_rows(M: Values) -> Values:
     return M / module(M).where(length > 0, length, 1)
 
 
-def local_design(task: Task, integral: bool | None = None) -> LocalDesign:
-    """Where training starts. Integral action is on by default where the holding input moves."""
+def check_task(task: Task) -> Task:
     if not isinstance(task, Task):
         raise InputError(f"`task` must be a dc.Task, not a {type(task).__name__}.")
+    return task
+
+
+def local_design(task: Task, integral: bool | None = None) -> LocalDesign:
+    """Where training starts. Integral action is on by default where the holding input moves."""
+    check_task(task)
     if not is_eager():
         raise InputError("Make a policy outside jit, vmap and grad; then pass it in.")
     with jax.enable_x64(True):
         model, obstacle = scaled_model(task, *jacobians(task, strict=True))
         held, moves = held_outputs(model, task.tracked, len(task.goal.x))
+        held, moves = held[held.any(1)], moves[len(model.A) :, held.any(1)]
         if len(held) and (model.holding.any() if integral is None else integral):
             design = _with_integrals(model, held, task.horizon)
         else:
@@ -275,7 +267,7 @@ def local_design(task: Task, integral: bool | None = None) -> LocalDesign:
         weight = design.Q + np.diag(design.extra)
         reason = why_no_solution(design.A, design.B, weight, design.R, design.S, True)
         raise InputError(f"The plant cannot be stabilised at its goal. {reason}")
-    return replace(design, moves=moves[len(model.A) :], held=held, obstacle=obstacle)
+    return replace(design, moves=moves, held=held, obstacle=obstacle)
 
 
 def filter_noise(design: LocalDesign, horizon: int) -> tuple[Values, Values, Values]:

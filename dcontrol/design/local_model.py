@@ -23,7 +23,7 @@ from ..model.trim import Equilibrium, within_limits
 from ..runtime.arrays import is_eager
 from ..runtime.jit import jit
 from ..runtime.precision import default_float
-from .sizes import Values, reached, sqrt
+from .sizes import Values, constant, reached, sqrt
 
 EPISODES = 256
 """How many episodes stand for the task's starts and goals."""
@@ -108,7 +108,7 @@ def _semidefinite(H: Values) -> Values:
         return (vectors * np.maximum(values, 0)) @ vectors.T
     # Eigenvectors have no derivative where eigenvalues repeat. This form has the same value and,
     # by the Daleckii-Krein formula, the right derivative.
-    values, vectors = jnp.linalg.eigh(jax.lax.stop_gradient(H))
+    values, vectors = jnp.linalg.eigh(constant(H))
     values += 10 * jnp.finfo(H.dtype).eps * jnp.abs(values).max()
     sizes, kept = (a[:, None] + a[None] for a in (jnp.abs(values), jnp.maximum(values, 0)))
     shares = module(H).where(sizes > 0, kept / sizes, 1)

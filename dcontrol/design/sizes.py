@@ -5,7 +5,6 @@ from typing import TYPE_CHECKING, TypeAlias, TypeVar
 
 import jax
 import numpy as np
-import scipy.linalg
 from jaxtyping import Float
 
 from ..linear.dense import module, product, repeat
@@ -34,6 +33,11 @@ def scan(step: Callable[[State], tuple[State, Result]], state: State, count: int
     return jax.tree.map(lambda *rows: np.array(rows), *results)
 
 
+def constant(tree: State) -> State:
+    """The same values, with no derivative."""
+    return tree if is_eager() else jax.lax.stop_gradient(tree)
+
+
 def sqrt(square: Array) -> Values:
     """The square root, whose derivative is taken to be zero at zero."""
     return module(square).asarray(np.sqrt(square) if module(square) is np else root(square))
@@ -42,7 +46,7 @@ def sqrt(square: Array) -> Values:
 def radius(M: Array) -> float:
     """The spectral radius."""
     if module(M) is np:
-        return float(np.abs(scipy.linalg.eigvals(M)).max())
+        return float(np.abs(np.linalg.eigvals(M)).max())
     return spectral_radius(M)  # pyright: ignore[reportReturnType]
 
 

@@ -97,7 +97,7 @@ class Estimator(eqx.Module):
         belief = chosen(before.begun, predicted(belief, mean, A, self.process), belief)
         belief = self._corrected(plant, belief, belief.mean, held, y)
         # A filter that has left the model's domain starts afresh, not stuck with NaN for good.
-        sound = all_finite(belief)
+        finite = all_finite(belief)
         return Estimate(
-            *chosen(sound, belief, Belief(self.first_mean, self.first_root)), held, sound
+            *chosen(finite, belief, Belief(self.first_mean, self.first_root)), held, finite
         )

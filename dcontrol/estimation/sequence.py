@@ -27,7 +27,7 @@ class Record(NamedTuple):
     """The deviation of the noise on each state over this sample."""
     fresh: Array
     """Where an experiment begins, so that the belief is the prior again."""
-    doubt: Array | None = None
+    spread_factor: Array | None = None
     """A factor on the belief's spread. Below 1, the filter trusts the model more than it should."""
 
 
@@ -84,7 +84,7 @@ def run_filter(
         after, innovations = corrected(belief, error, C, sensor, jnp.isfinite(now.y))
         mean, A = linearised(lambda x: plant.advance(x, now.acting), after.mean, at)
         result = Row(belief.mean, after, expected, innovations, A, C, mean)
-        A = A if now.doubt is None else A * now.doubt
+        A = A if now.spread_factor is None else A * now.spread_factor
         return predicted(after, mean, A, jnp.diag(now.process)), result
 
     return lax.scan(step, prior, (record, about))[1]

@@ -52,9 +52,9 @@ def _prior(plant: Plant, x0: ArrayLike | None, covariance: ArrayLike | None) -> 
     if x0 is not None:
         mean = checks.vector(x0, n, "x0")
     if covariance is not None:
-        covariance = checks.real(covariance, "covariance")
-        covariance = covariance * np.eye(n) if covariance.ndim == 0 else covariance
-        covariance = jnp.asarray(matrices.weight(covariance, "covariance", n))
+        given = checks.real(covariance, "covariance")
+        given = given * np.eye(n) if given.ndim == 0 else given
+        covariance = jnp.asarray(matrices.weight(given, "covariance", n))
         known = jnp.diag(jnp.diagonal(covariance) == 0)
         root = jnp.where(known, 0, jnp.linalg.cholesky(covariance + known))
         if is_concrete(root) and not np.isfinite(root).all():

@@ -31,15 +31,11 @@ def set_point():
     return balancing(plant, cost=None, output_cost=cost, references={"y0": (0, 1)}, horizon=40)
 
 
-def ignored_mode():
-    return balancing(sampled(), cost=lambda x, u: x[1] ** 2 + u @ u)
-
-
 def squared(estimator):
     return [M @ M.T for M in (estimator.process, estimator.first_root)]
 
 
-@pytest.mark.parametrize("make", [swing_up, set_point, ignored_mode])
+@pytest.mark.parametrize("make", [swing_up, set_point])
 def test_mpc_has_the_scales_of_a_latent_lqr_eagerly_and_under_jit(make, x64):
     task = make()
     scaling, eager = dc.LatentLQR(task).scaling, dc.MPC(task, horizon=3)
@@ -57,7 +53,9 @@ def test_mpc_has_the_scales_of_a_latent_lqr_eagerly_and_under_jit(make, x64):
 
 
 def test_the_tolerance_is_the_same_under_jit():
-    task = balancing(sampled(C=[[1, 0]], sensor_noise=0.01, process_noise=0.002), horizon=40)
+    """With noise, and a slow mode that the cost ignores."""
+    plant = sampled(C=[[1, 0]], sensor_noise=0.01, process_noise=0.002)
+    task = balancing(plant, cost=lambda x, u: x[1] ** 2 + u @ u, horizon=40)
     traced = jax.jit(lambda task: settling(task).tolerance)(task)
     np.testing.assert_allclose(traced, settling(task).tolerance, 1e-3)
 
@@ -88,14 +86,15 @@ def test_mpc_keeps_its_limits_far_outside_the_tasks_starts():
     assert np.abs(dc.simulate(task.plant, mpc, [0.4, 0], steps=30).x[:, 1]).max() < 0.1001
 
 
-def test_mpc_holds_the_output_that_its_cost_weighs_and_ignores_a_hidden_integrator():
-    cost = lambda y, u, r: (y[0] - r[0]) ** 2 + 0.1 * u @ u
-    dynamics = [[0.9, 0.1, 0], [0, 0.8, 0], [0.1, 0, 1]]
-    for size in (2, 3):
-        parts = np.array(dynamics)[:size, :size], [[0], [0.2], [0]][:size]
-        plant = linear_plant(
-            *parts, np.array([[1, 1, 0], [0, 1, 0]])[:, :size], dt=1, discrete=True
-        )
-        mpc = dc.MPC(dc.Task(plant, output_cost=cost, horizon=60), horizon=10)
-        run = dc.simulate(plant, mpc, np.zeros(size), steps=200, disturbance=0.3)
-        assert abs(run.y[-1, 0]) < 1e-4
+def test_mpc_holds_the_output_that_its_cost_weighs():
+    plant = sampled(C=[[1, 1], [0, 1]])
+    task = dc.Task(plant, output_cost=lambda y, u, r: (y[0] - r[0]) ** 2 + u @ u, horizon=60)
+    held = dc.MPC(task, horizon=3).regulator.held
+    assert abs(held[0, 1]) < 1e-3 * abs(held[0, 0])
+
+
+def test_mpc_estimates_offsets_beside_an_integrator_that_no_sensor_shows():
+    plant = linear_plant([[0.9, 0], [0.1, 1]], [[0.2], [0]], [[1, 0]], dt=1, discrete=True)
+    task = dc.Task(plant, output_cost=lambda y, u, r: (y[0] - r[0]) ** 2 + u @ u, horizon=60)
+    run = dc.simulate(plant, dc.MPC(task, horizon=5), [0, 0], steps=200, disturbance=0.3)
+    assert abs(run.y[-1, 0]) < 1e-4

@@ -82,9 +82,7 @@ class Predictive(Policy[PlanningState[Estimate]]):
         self.plant, self.planner = planning_plant(task, steps), planner
         self.regulator, self.estimator = design(changed(task, plant=self.plant), offset_free)
         place = (task.goal.x, task.goal.u, task.goal.y)
-        self.goal = (
-            Goal(*map(np.asarray, place), states=plant.states) if is_concrete(place) else None
-        )
+        self.goal = Goal(*map(np.asarray, place), plant.states) if is_concrete(place) else None
 
     @property
     def dt(self) -> float:
@@ -95,10 +93,9 @@ class Predictive(Policy[PlanningState[Estimate]]):
         return self.planner.horizon
 
     def interface(self) -> Interface:
-        plant, angles = self.plant, self.plant.signals.output_angles
-        return Interface(
-            self.dt, plant.inputs, plant.outputs, self.goal, plant.input_limits, angles
-        )
+        plant, signals = self.plant, self.plant.signals
+        names = (plant.inputs, plant.outputs)
+        return Interface(self.dt, *names, self.goal, plant.input_limits, signals.output_angles)
 
     @abc.abstractmethod
     def problem(self, model: Disturbed, estimate: Estimate, target: SteadyTarget) -> ControlProblem:
@@ -130,6 +127,15 @@ class Predictive(Policy[PlanningState[Estimate]]):
         given = signal(reference, outputs, "reference"), signal(applied, inputs, "applied")
         return _step(self, state, signal(y, outputs, "y"), *given)
 
+    def require_regulator(self, task: Task, argument: str) -> None:
+        """Raise, if that can be known now, unless an LQR holds the task's goal."""
+        if is_eager() and not (task.goal.ok and self.regulator.ok):
+            cause = "be stabilised" if task.goal.ok else "be held by any input within the limits"
+            raise InputError(
+                f"The task's goal, x = {task.goal.x}, cannot {cause}, so it has no Riccati "
+                f"terminal cost. Give the task another `goal`, or pass `{argument}`."
+            )
+
     def input_range(self) -> jax.Array:
         """Half the room between each input's limits; for one that lacks a limit, its scale."""
         low, high = self.plant.input_limits
@@ -144,13 +150,11 @@ class Predictive(Policy[PlanningState[Estimate]]):
     def cost_to_go(self, z: Array, target: SteadyTarget, weight: Array) -> tuple[Array, Array]:
         """`e'weight e` and e, for the error e of z, bent so that both are smooth in its angles."""
         error = z - as_vector(sampled.steady(self.plant, target.x, target.u))
-        angles, near = self.state_angles(), error
-        if angles.any():
-            near = jnp.where(angles, jnp.sin(error), error)
-        total = jnp.sum(near * times(weight, near))
-        if angles.any():
-            total += jnp.sum(jnp.where(angles, jnp.diagonal(weight) * (1 - jnp.cos(error)) ** 2, 0))
-        return total, near
+        if not (angles := self.state_angles()).any():
+            return jnp.sum(error * times(weight, error)), error
+        near = jnp.where(angles, jnp.sin(error), error)
+        far = jnp.where(angles, jnp.diagonal(weight) * (1 - jnp.cos(error)) ** 2, 0)
+        return jnp.sum(near * times(weight, near)) + jnp.sum(far), near
 
     def __repr__(self) -> str:
         return (
@@ -164,22 +168,6 @@ def not_exportable(policy: Policy, reason: str) -> str:
         f"{type(policy).__name__} {reason} at each sample, and cannot be exported to C. "
         "Train a LatentLQR on its task, and export that."
     )
-
-
-def check_task(task: Task) -> Task:
-    if not isinstance(task, Task):
-        raise InputError(f"`task` must be a dc.Task, not a {type(task).__name__}.")
-    return task
-
-
-def require_regulator(task: Task, regulator: GoalRegulator, otherwise: str) -> None:
-    """Raise, if that can be known now, unless an LQR holds the task's goal."""
-    if is_eager() and not (task.goal.ok and regulator.ok):
-        cause = "be stabilised" if task.goal.ok else "be held by any input within the limits"
-        raise InputError(
-            f"The task's goal, x = {task.goal.x}, cannot {cause}, so it has no Riccati terminal "
-            f"cost. Give the task another `goal`{otherwise}."
-        )
 
 
 @overload
@@ -209,9 +197,8 @@ def _init(policy: Predictive, y: Array) -> PlanningState:
     estimate = policy.estimator.init(plant, y, u)
     if not planner.warm:  # The loop is to be analysed as it runs, not as it starts.
         estimate = estimate._replace(begun=jnp.array(True))
-    return PlanningState(
-        estimate, planner.blank(len(policy.regulator.P), *policy.sizes, y.dtype), u
-    )
+    outcome = planner.blank(len(policy.regulator.P), *policy.sizes, y.dtype)
+    return PlanningState(estimate, outcome, u)
 
 
 @jit(packed=True)

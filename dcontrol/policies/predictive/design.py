@@ -65,10 +65,8 @@ def _regulator(task: Task, model: LocalModel) -> GoalRegulator:
     slope = model.slope[:size] - K.T @ model.slope[size:]
     tilt = solve((xp.eye(size) - found.ok * (model.A - model.B @ K)).T, slope[:, None])[:, 0]
     weights = None if task.output_cost is None else xp.asarray(_output_weights(task, y)) / unit
-    held, moves = held_outputs(
-        model, task.named if task.tracked is None else task.tracked, n, weights
-    )
-    moves = moves[np.r_[:n, size : size + m]] * xp.concatenate([x[:n], u])[:, None]
+    tracked = task.named if task.tracked is None else task.tracked
+    held, moves = held_outputs(model, tracked, n, weights)
     return GoalRegulator(
         *(task.goal.x, task.goal.u, task.goal.y, x, u, y),
         R=unit * R / xp.outer(u, u),
@@ -76,8 +74,8 @@ def _regulator(task: Task, model: LocalModel) -> GoalRegulator:
         tilt=found.ok * unit * tilt / x,
         K=K * u[:, None] / x[None],
         curvature=2 * unit * xp.diagonal(R + model.B.T @ P @ model.B) / u**2,
-        held=xp.pad(held / y[None], ((0, m - len(held)), (0, 0))),
-        moves=xp.pad(moves, ((0, 0), (0, m - len(held)))),
+        held=held / y[None],
+        moves=moves[np.r_[:n, size : size + m]] * xp.concatenate([x[:n], u])[:, None],
         ok=found.ok,
     )
 
@@ -122,11 +120,8 @@ def _slopes(plant: Plant, points: Array) -> Array:
 def planning_plant(task: Task, horizon: int) -> Plant:
     """The plant with a fixed integration that is accurate over a plan; exact, if it is linear."""
     plant, u = task.plant, task.goal.u
-    if (
-        plant.integrator is None
-        or plant.integrator.substeps
-        or not (is_eager() and is_concrete(task))
-    ):
+    adaptive = plant.integrator is not None and not plant.integrator.substeps
+    if not (adaptive and is_eager() and is_concrete(task)):
         return plant
     goal = np.concatenate([task.goal.x, u])
     points = goal + np.random.default_rng(0).normal(size=(4, len(goal))) * (1 + np.abs(goal))

@@ -3,6 +3,7 @@
 import jax.numpy as jnp
 import numpy as np
 
+from ...design.local_design import check_task
 from ...estimation.disturbed import Disturbed
 from ...estimation.estimator import Estimate
 from ...linear import matrices
@@ -15,7 +16,7 @@ from ...planning.receding import Planner
 from ...runtime.arrays import Array, ArrayLike, cast
 from ...runtime.registry import stored
 from ...runtime.trees import changed, filled
-from .base import Predictive, SteadyTarget, check_task, require_regulator
+from .base import Predictive, SteadyTarget
 from .design import as_sampled, as_vector
 
 
@@ -54,7 +55,7 @@ class InferenceControl(Predictive):
         if input_precision is not None:
             self.input_precision = matrices.weight(input_precision, "input_precision", m)
         if goal_precision is None:
-            require_regulator(task, self.regulator, ", or pass `goal_precision`")
+            self.require_regulator(task, "goal_precision")
         else:
             embed = np.eye(len(self.regulator.P), n)
             self.goal_precision = (

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import PyTree
 
+from ...design.local_design import check_task
 from ...errors import InputError
 from ...estimation.belief import with_slope
 from ...estimation.disturbed import Disturbed
@@ -27,7 +28,7 @@ from ...runtime.precision import default_float
 from ...runtime.registry import stored
 from ...runtime.trees import changed, filled
 from ...runtime.user_code.function import UserFunction
-from .base import Predictive, SteadyTarget, check_task, require_regulator
+from .base import Predictive, SteadyTarget
 from .design import as_sampled, as_vector
 
 _BACK_OFF = 2.0
@@ -101,11 +102,10 @@ class MPC(Predictive):
         self.soft_limits = SoftLimits.of(plant, {} if limits is None else limits)
         self.cost, self.output_cost = task.cost, task.output_cost
         self.terminal = None if terminal is None else UserFunction.of(terminal, "terminal", [x], ())
-        super().__init__(
-            task, planner, task.cost is None if offset_free is None else bool(offset_free)
-        )
+        offset_free = task.cost is None if offset_free is None else bool(offset_free)
+        super().__init__(task, planner, offset_free)
         if terminal is None:
-            require_regulator(task, self.regulator, ", or pass `terminal`")
+            self.require_regulator(task, "terminal")
         dtype = np.float64 if is_eager() else default_float()
         self.input_weight = np.zeros(m, dtype)
         self.terminal_shape = np.zeros(self.regulator.P.shape, dtype)
@@ -134,7 +134,7 @@ class MPC(Predictive):
             C = with_slope(lambda x: self.estimator.output(plant, x, estimate.held), estimate.mean)
             spread = jnp.concatenate([product(C[1], estimate.root), estimate.root[: len(x)]])
         past, scale = self._constraints(model, spread)
-        worth = jnp.sum(jnp.diagonal(regulator.P) * regulator.x_scale**2)
+        typical_cost = jnp.sum(jnp.diagonal(regulator.P) * regulator.x_scale**2)
 
         def step(z: Array, u: Array) -> tuple[Array, Array]:
             after = model.advance(as_sampled(plant, z), u)
@@ -143,17 +143,15 @@ class MPC(Predictive):
         return ControlProblem(
             step,
             self._stage_cost(model, spread, target),
-            lambda z: self._terminal_cost(
-                z, target, model.offsets is None and target.reference is None
-            ),
+            lambda z: self._terminal_cost(z, target),
             as_vector(sampled.Sampled(x, estimate.held)),
             jnp.asarray(plant.signals.low.astype(dtype)),
             jnp.asarray(plant.signals.high.astype(dtype)),
             self.input_range(),
             regulator.curvature,
             scale,
-            3 * worth / scale**2,
-            10 * worth / scale,
+            3 * typical_cost / scale**2,
+            10 * typical_cost / scale,
         )
 
     def _constraints(
@@ -220,7 +218,7 @@ class MPC(Predictive):
 
         return cost
 
-    def _terminal_cost(self, z: Array, target: SteadyTarget, tilted: bool) -> Array:
+    def _terminal_cost(self, z: Array, target: SteadyTarget) -> Array:
         regulator, scale = self.regulator, self.regulator.x_scale
         z = z + scale * times(
             self.terminal_shape, self.cost_to_go(z, target, regulator.P)[1] / scale
@@ -228,4 +226,4 @@ class MPC(Predictive):
         if self.terminal is not None:
             return self.terminal(z[: len(target.x)] + (regulator.x - target.x), dtype=z.dtype)
         total, error = self.cost_to_go(z, target, regulator.P)
-        return total + jnp.sum(regulator.tilt * error) if tilted else total
+        return total + jnp.sum(regulator.tilt * error) if target.reference is None else total
