@@ -196,7 +196,7 @@ def scaled_model(task: Task, A: Values, B: Values, C: Values) -> tuple[LocalMode
 
 
 @jit(brief=True)
-def _outputs(task: Task, x: Array) -> jax.Array:
+def _outputs(task: Task, x: Array) -> Array:
     return jax.vmap(lambda x: task.plant.measure(x, task.goal.u))(x)
 
 
@@ -224,9 +224,8 @@ def held_outputs(
     by default, the cost of the states that each shows. Rows that are not needed are zero.
     """
     xp, m, (along, outputs) = module(model.A), len(model.u_scale), equilibria(model)
-    if weights is None:
-        weights = abs(model.C[:, :n]) @ xp.diag(model.H)[:n]
-    rows = outputs.T * (weights + 1e-6)[None]
+    shown = abs(model.C[:, :n]) @ xp.diag(model.H)[:n]
+    rows = outputs.T * ((shown if weights is None else weights) + 1e-6)[None]
     directions, sizes, _ = xp.linalg.svd(constant(rows @ outputs))
     rounding = 50 * np.finfo(sizes.dtype).eps
     needed = sizes > xp.maximum(1e-12, rounding * sizes[0])

@@ -20,10 +20,10 @@ from ..model.linearize import linearize
 from ..model.signals import wrap
 from ..model.task import Episode, Task
 from ..model.trim import Equilibrium, within_limits
-from ..runtime.arrays import is_eager
+from ..runtime.arrays import Array, is_eager
 from ..runtime.jit import jit
 from ..runtime.precision import default_float
-from .sizes import Values, constant, reached, sqrt
+from .sizes import Values, constant, current_module, reached, sqrt
 
 EPISODES = 256
 """How many episodes stand for the task's starts and goals."""
@@ -90,10 +90,10 @@ class LocalModel:
 
 
 @jit(brief=True)
-def _cost_terms(task: Task, steps: Values) -> tuple[jax.Array, ...]:
+def _cost_terms(task: Task, steps: Values) -> tuple[Array, ...]:
     n, point = len(task.goal.x), jnp.concatenate([task.goal.x, task.goal.u])
 
-    def cost(point: jax.Array) -> jax.Array:
+    def cost(point: Array) -> Array:
         x, u = point[:n], point[n:]
         return task.stage_cost(x, u, task.plant.measure(x, u), None)
 
@@ -129,14 +129,14 @@ def with_cost(model: LocalModel, task: Task) -> LocalModel:
 
 def sample_episodes(task: Task, count: int, seed: int = 0) -> tuple[Episode, Equilibrium]:
     """Episodes and their goals; in an eager call, as NumPy arrays."""
-    xp, dtype = (np, float) if is_eager() else (jnp, default_float())
+    dtype = float if is_eager() else default_float()
     episodes = drawing.draw(task, jax.random.key(seed), count, dtype)
-    return jax.tree.map(xp.asarray, (episodes, drawing.goals(task, episodes)))
+    return jax.tree.map(current_module().asarray, (episodes, drawing.goals(task, episodes)))
 
 
 def jacobians(task: Task, strict: bool = False) -> tuple[Values, ...]:
     """(A, B, C) at the goal. An entry that is not finite is zero, or an error if `strict`."""
-    xp, at = np if is_eager() else jnp, (task.plant, task.goal.x, task.goal.u)
+    xp, at = current_module(), (task.plant, task.goal.x, task.goal.u)
     try:
         system = linearize(*at)
     except SolveError:

@@ -1,6 +1,7 @@
 """How large a linear system's signals get, on NumPy or JAX arrays alike."""
 
 from collections.abc import Callable
+from types import ModuleType
 from typing import TYPE_CHECKING, TypeAlias, TypeVar
 
 import jax
@@ -19,7 +20,13 @@ if TYPE_CHECKING:
 else:
     Values = Array
 
-State, Result = TypeVar("State"), TypeVar("Result")
+State = TypeVar("State")
+Result = TypeVar("Result")
+
+
+def current_module() -> ModuleType:
+    """NumPy in an eager call, and JAX's under a transformation."""
+    return np if is_eager() else jax.numpy
 
 
 def scan(step: Callable[[State], tuple[State, Result]], state: State, count: int) -> Result:

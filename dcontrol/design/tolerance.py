@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 import jax
 import jax.core
-import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float
 
@@ -14,13 +13,13 @@ from ..linear.dense import module
 from ..linear.lyapunov import stable_solution
 from ..model.signals import wrap
 from ..model.task import Task
-from ..runtime.arrays import Array, cast, is_concrete, is_eager
+from ..runtime.arrays import Array, cast, is_concrete
 from ..runtime.jit import jit
 from ..runtime.precision import default_float
 from ..runtime.trees import changed
 from .local_design import filter_gain, lqg_loop, regulator, scaled_model
 from .local_model import EPISODES, LocalModel, jacobians, open_loop_model, sample_episodes
-from .sizes import sqrt
+from .sizes import current_module, sqrt
 
 _SHARE = 0.02
 _DEVIATIONS = 5.0
@@ -39,7 +38,7 @@ class Settling(NamedTuple):
 
 
 def is_on_goal(away: Float[Array, "k n"], size: Float[Array, " n"]) -> Array:
-    return (abs(away) <= 1e-6 * size[None]).all(1)
+    return module(away, size).all(abs(away) <= 1e-6 * size[None], 1)
 
 
 def _forced_by_noise(model: LocalModel, horizon: int) -> Float[Array, " n"]:
@@ -80,7 +79,7 @@ def settling(task: Task) -> Settling:
 
 
 def _settling(task: Task) -> Settling:
-    xp, angles = np if is_eager() else jnp, task.plant.signals.state_angles
+    xp, angles = current_module(), task.plant.signals.state_angles
     episodes, goals = sample_episodes(task, EPISODES)
     away = abs(wrap(episodes.x0 - goals.x, angles[None]))
     farthest = away.max(0)
@@ -91,5 +90,5 @@ def _settling(task: Task) -> Settling:
     size = xp.maximum(farthest, peak)
     size = xp.where(angles, xp.minimum(size, np.pi), size)
     tolerance = _SHARE * size + _DEVIATIONS * deviation
-    on_goal = xp is jnp or bool(is_on_goal(away, size).any())
+    on_goal = xp is not np or bool(is_on_goal(away, size).any())
     return Settling(size, tolerance if task.tolerance is None else task.tolerance, on_goal)

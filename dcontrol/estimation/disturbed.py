@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 
 from ..model import sampled
@@ -15,7 +16,7 @@ class Disturbed(NamedTuple):
     plant: Plant
     offsets: Array | None = None
 
-    def _parts(self) -> list[Array]:
+    def _parts(self) -> list[jax.Array]:
         m, n = len(self.plant.inputs), len(self.plant.states)
         assert self.offsets is not None
         return jnp.split(self.offsets, [m, m + n])

@@ -81,8 +81,9 @@ class Predictive(Policy[PlanningState[Estimate]]):
         checks.fits(10 * steps * size**2, f"A plan of {steps} steps", "Shorten `horizon`.")
         self.plant, self.planner = planning_plant(task, steps), planner
         self.regulator, self.estimator = design(changed(task, plant=self.plant), offset_free)
-        place = (task.goal.x, task.goal.u, task.goal.y)
-        self.goal = Goal(*map(np.asarray, place), plant.states) if is_concrete(place) else None
+        place, self.goal = (task.goal.x, task.goal.u, task.goal.y), None
+        if is_concrete(place):
+            self.goal = Goal(*map(np.asarray, place), states=plant.states)
 
     @property
     def dt(self) -> float:
