@@ -269,12 +269,6 @@ def local_design(task: Task, integral: bool | None = None) -> LocalDesign:
     return replace(design, moves=moves, held=held, obstacle=obstacle)
 
 
-def filter_noise(design: LocalDesign, horizon: int) -> tuple[Values, Values, Values]:
-    """The process and sensor covariances to design an estimator for, and its filter gain."""
-    W, L = filter_gain(design, horizon)
-    return W, np.diag(sensor_variances(design.model)), L
-
-
 def sensor_variances(model: LocalModel) -> Float[Values, " p"]:
     return model.sensor + _SENSOR_FLOOR**2
 

@@ -17,7 +17,7 @@ import scipy.linalg
 from jaxtyping import PyTree
 
 from ... import tuning
-from ...design.local_design import LocalDesign, equilibria, filter_gain, filter_noise
+from ...design.local_design import LocalDesign, equilibria, filter_gain, sensor_variances
 from ...errors import InputError
 from ...runtime import checks
 from ...runtime.arrays import Array
@@ -218,7 +218,7 @@ def _window_estimate(context: EncoderDesign, past: int) -> np.ndarray:
     model = context.design.model
     A, B, C = model.A, model.B, model.C
     (p, size), m = C.shape, B.shape[1]
-    W, V, _ = filter_noise(context.design, context.horizon)
+    W, V = filter_gain(context.design, context.horizon)[0], np.diag(sensor_variances(model))
     error, changes, inputs = np.split(np.eye(p + past * (p + m)), [p, p + past * p])
     changes = changes.reshape(past, p, -1) / _rates(context.design)[:, None]
     estimate, spread = np.zeros((size, error.shape[1])), 100 * np.eye(size)

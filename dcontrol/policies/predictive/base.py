@@ -26,7 +26,7 @@ from ...runtime.jit import jit
 from ...runtime.precision import precise
 from ...runtime.trees import changed
 from ...solvers import roots
-from .design import GoalRegulator, as_vector, design, planning_plant
+from .design import GoalRegulator, design, planning_plant
 
 Seen = TypeVar("Seen")
 
@@ -150,7 +150,7 @@ class Predictive(Policy[PlanningState[Estimate]]):
 
     def cost_to_go(self, z: Array, target: SteadyTarget, weight: Array) -> tuple[Array, Array]:
         """`e'weight e` and e, for the error e of z, bent so that both are smooth in its angles."""
-        error = z - as_vector(sampled.steady(self.plant, target.x, target.u))
+        error = z - sampled.steady(self.plant, target.x, target.u).vector
         if not (angles := self.state_angles()).any():
             return jnp.sum(error * times(weight, error)), error
         near = jnp.where(angles, jnp.sin(error), error)
@@ -218,7 +218,7 @@ def _step(
     target = _steady_target(model, regulator, reference)
     problem, extra = policy.problem(model, estimate, target), policy.sizes[0] - len(last)
     terminal = TerminalLaw(
-        as_vector(sampled.steady(plant, target.x, target.u)),
+        sampled.steady(plant, target.x, target.u).vector,
         jnp.pad(target.u, (0, extra)),
         jnp.pad(-regulator.K, ((0, extra), (0, 0))),
         jnp.asarray(policy.state_angles()),
@@ -253,8 +253,8 @@ def _steady_target(
         regulator.moves, missed(regulator.y)
     )
     start, units = jax.lax.stop_gradient((guess, scale))
-    point, found, J = roots.newton(roots.frozen(residual, start), start, scale=units, noise=noise)
-    point = roots.implicit(residual, jnp.where(found, point, start), J, units)
+    point, found = roots.newton(roots.frozen(residual, start), start, scale=units, noise=noise)
+    point = roots.implicit(residual, jnp.where(found, point, start), units)
     point = jnp.where(found, point, guess)
     y = model.measure(sampled.steady(plant, point[:n], point[n:]))
     return SteadyTarget(point[:n], point[n:], y, wanted)

@@ -15,7 +15,6 @@ from ...design.local_design import held_outputs, lqr, scaled_model
 from ...design.local_model import LocalModel, jacobians
 from ...estimation.estimator import Estimator
 from ...linear.dense import module, solve
-from ...model import sampled
 from ...model.curvature import curvature
 from ...model.plant import Plant
 from ...model.policy_snapshot import as_policy
@@ -133,13 +132,3 @@ def planning_plant(task: Task, horizon: int) -> Plant:
 
 def _constant(u: Array, y: Array) -> Array:
     return u
-
-
-def as_sampled(plant: Plant, z: Array) -> sampled.Sampled:
-    """A planner's state as the plant's state and its held inputs."""
-    n = len(plant.states)
-    return sampled.Sampled(z[:n], z[n:].reshape(plant.signals.held, len(plant.inputs)))
-
-
-def as_vector(state: sampled.Sampled) -> Array:
-    return jnp.concatenate([state.x, state.held.ravel()])

@@ -17,7 +17,6 @@ from ...runtime.arrays import Array, ArrayLike, cast
 from ...runtime.registry import stored
 from ...runtime.trees import changed, filled
 from .base import Predictive, SteadyTarget
-from .design import as_sampled, as_vector
 
 
 @stored("InferenceControl")
@@ -75,10 +74,10 @@ class InferenceControl(Predictive):
         noise = cast(np.diag(deviations)[:, deviations > 0], dtype)
 
         def step(z: Array, unknowns: Array) -> tuple[Array, Array]:
-            after = model.advance(as_sampled(plant, z), unknowns[:m])
+            after = model.advance(sampled.from_vector(plant, z), unknowns[:m])
             if noise.size:
                 after = after._replace(x=after.x + times(noise, unknowns[m:]))
-            return as_vector(after), z[:0]
+            return after.vector, z[:0]
 
         def prior_cost(z: Array, unknowns: Array) -> Array:
             away = unknowns[:m] - target.u
@@ -91,7 +90,7 @@ class InferenceControl(Predictive):
             step,
             prior_cost,
             lambda z: self.cost_to_go(z, target, self.goal_precision)[0],
-            as_vector(sampled.Sampled(estimate.mean, estimate.held)),
+            sampled.Sampled(estimate.mean, estimate.held).vector,
             padded(plant.signals.low, -np.inf),
             padded(plant.signals.high, np.inf),
             padded(self.input_range(), 10),

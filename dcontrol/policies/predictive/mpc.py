@@ -29,7 +29,6 @@ from ...runtime.registry import stored
 from ...runtime.trees import changed, filled
 from ...runtime.user_code.function import UserFunction
 from .base import Predictive, SteadyTarget
-from .design import as_sampled, as_vector
 
 _BACK_OFF = 2.0
 """Standard deviations of the estimate by which a plan stays inside a limit."""
@@ -137,14 +136,14 @@ class MPC(Predictive):
         typical_cost = jnp.sum(jnp.diagonal(regulator.P) * regulator.x_scale**2)
 
         def step(z: Array, u: Array) -> tuple[Array, Array]:
-            after = model.advance(as_sampled(plant, z), u)
-            return as_vector(after), past(after)
+            after = model.advance(sampled.from_vector(plant, z), u)
+            return after.vector, past(after)
 
         return ControlProblem(
             step,
             self._stage_cost(model, spread, target),
             lambda z: self._terminal_cost(z, target),
-            as_vector(sampled.Sampled(x, estimate.held)),
+            sampled.Sampled(x, estimate.held).vector,
             jnp.asarray(plant.signals.low.astype(dtype)),
             jnp.asarray(plant.signals.high.astype(dtype)),
             self.input_range(),
@@ -209,7 +208,7 @@ class MPC(Predictive):
             tilt = jax.tree.map(jnp.nan_to_num, jax.grad(expected, (0, 1))(centre, target.u))
 
         def cost(z: Array, u: Array) -> Array:
-            state = as_sampled(plant, z)
+            state = sampled.from_vector(plant, z)
             seen = state.x if on_state else model.measure(state)
             if tilt is None:
                 return expected(seen, u)
