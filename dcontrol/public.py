@@ -27,11 +27,11 @@ from .interop.python_control import from_control, to_control
 from .io.archive import load, save
 from .io.log_files import read_log
 from .latent_fit.fit import fit_latent
+from .linear.equations.lyapunov import dlyap, lyap
+from .linear.equations.riccati import care, dare
 from .linear.kalman import kalman
-from .linear.lyapunov import dlyap, lyap
-from .linear.riccati import care, dare
 from .linear.spectra import spectral_radius, stability_loss
-from .linear.statespace import StateSpace, tf
+from .linear.systems.statespace import StateSpace, tf
 from .model.build import continuous, discrete
 from .model.linearize import linearize, local_jacobians
 from .model.log import Log

@@ -14,11 +14,11 @@ from jaxtyping import Float
 
 from ..errors import InputError, SolveError
 from ..linear.dense import iterate, module
-from ..linear.diagnosis import unreachable_mode, why_no_solution
-from ..linear.lyapunov import stable_solution
-from ..linear.riccati import dare
+from ..linear.equations.diagnosis import unreachable_mode, why_no_solution
+from ..linear.equations.lyapunov import stable_solution
+from ..linear.equations.riccati import dare
 from ..model.signals import WIDE
-from ..model.task import Task
+from ..model.task import Task, check_task
 from ..runtime.arrays import Array, is_eager
 from ..runtime.jit import jit
 from .local_model import (
@@ -241,12 +241,6 @@ def held_outputs(
 def _unit_rows(M: Values) -> Values:
     length = sqrt((M**2).sum(1, keepdims=True))
     return M / module(M).where(length > 0, length, 1)
-
-
-def check_task(task: Task) -> Task:
-    if not isinstance(task, Task):
-        raise InputError(f"`task` must be a dc.Task, not a {type(task).__name__}.")
-    return task
 
 
 def local_design(task: Task, integral: bool | None = None) -> LocalDesign:

@@ -156,7 +156,7 @@ def open_loop_model(task: Task, A: Values, B: Values, C: Values) -> LocalModel:
     start = xp.pad(away.T @ away / len(away), (0, size - n))
     process = xp.pad(np.diag(signals.process_noise**2), (0, size - n))
     with jax.numpy_rank_promotion("allow"):
-        held = (goals.ok & within_limits(plant, goals.u))[:, None]
+        held = xp.asarray(goals.ok & within_limits(plant, goals.u))[:, None]
     holding = sqrt(xp.mean(xp.where(held, goals.u - goal.u[None], 0) ** 2, 0))
     rounding = max(1e-9, 10 * np.finfo(A.dtype).eps)
     holding = xp.where(holding < rounding * (abs(goal.u) + 1e-3), 0, holding)

@@ -8,12 +8,12 @@ from jaxtyping import Bool, Float
 
 from ..errors import InputError
 from ..linear import matrices
-from ..linear.connections import Realization
 from ..linear.dense import blocks, module, product
+from ..linear.equations.riccati import riccati
 from ..linear.kalman import kalman, noise_covariance
 from ..linear.reduced import LQGProblem, reduced_controller, stationary_cost
-from ..linear.riccati import riccati
-from ..linear.statespace import StateSpace, SystemLike, as_statespace, parts
+from ..linear.systems.connections import Realization
+from ..linear.systems.statespace import StateSpace, SystemLike, as_statespace, parts
 from ..model.trim import Equilibrium
 from ..runtime import checks
 from ..runtime.arrays import Array, ArrayLike, is_eager

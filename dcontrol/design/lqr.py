@@ -10,8 +10,8 @@ from jaxtyping import Bool, Float
 from ..errors import InputError
 from ..linear import matrices
 from ..linear.dense import blocks, module, product
-from ..linear.riccati import riccati
-from ..linear.statespace import StateSpace, SystemLike, as_statespace
+from ..linear.equations.riccati import riccati
+from ..linear.systems.statespace import StateSpace, SystemLike, as_statespace
 from ..model.trim import Equilibrium
 from ..runtime import checks
 from ..runtime.arrays import Array, ArrayLike, is_concrete

@@ -73,11 +73,11 @@ def reached(
     xp = module(A, B, spread)
     A = A / xp.maximum(1, radius(A))
 
-    def step(_: int, state: tuple[Values, ...]) -> tuple[Values, ...]:
+    def step(_: int, state: tuple[Array, ...]) -> tuple[Array, ...]:
         spread, most, response, effect = state
         spread = product(A, spread, A.T) + noise
         most = xp.maximum(most, xp.diagonal(spread))
         return spread, most, product(A, response), effect + abs(response)
 
     _, most, _, effect = repeat(steps, step, (spread, xp.diagonal(spread), B, xp.zeros_like(B)))
-    return sqrt(most), effect
+    return sqrt(most), xp.asarray(effect)

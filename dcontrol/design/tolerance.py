@@ -10,7 +10,7 @@ from jaxtyping import Float
 
 from ..errors import SolveError
 from ..linear.dense import module
-from ..linear.lyapunov import stable_solution
+from ..linear.equations.lyapunov import stable_solution
 from ..model.signals import wrap
 from ..model.task import Task
 from ..runtime.arrays import Array, cast, is_concrete

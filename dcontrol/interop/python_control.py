@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from ..linear.statespace import StateSpace, as_statespace, as_system, is_timeless
+from ..linear.systems.statespace import StateSpace, as_statespace, as_system, is_timeless
 from .extras import require
 
 if TYPE_CHECKING:

@@ -8,9 +8,9 @@ from ..runtime.arrays import Array, ArrayLike
 from ..runtime.precision import precise
 from . import matrices
 from .dense import product, solve, symmetric
-from .diagnosis import unreachable_mode
-from .riccati import riccati
-from .statespace import SystemLike, as_statespace
+from .equations.diagnosis import unreachable_mode
+from .equations.riccati import riccati
+from .systems.statespace import SystemLike, as_statespace
 
 
 class KalmanFilter(eqx.Module):

@@ -15,10 +15,10 @@ from jaxtyping import Float
 
 from ..errors import SolveError
 from ..runtime.arrays import Array, Scalar
-from .connections import Realization
 from .dense import blocks, module, product
-from .frequency import eigenvalues
-from .lyapunov import stable_solution
+from .equations.lyapunov import stable_solution
+from .response.frequency import eigenvalues
+from .systems.connections import Realization
 
 
 class LQGProblem(NamedTuple):

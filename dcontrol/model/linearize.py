@@ -8,7 +8,7 @@ from jax import lax
 from jaxtyping import Float
 
 from ..errors import InputError, SolveError
-from ..linear.statespace import StateSpace
+from ..linear.systems.statespace import StateSpace
 from ..runtime import checks
 from ..runtime.arrays import Array, ArrayLike, Scalar, is_eager
 from ..runtime.jit import jit

@@ -156,6 +156,12 @@ class Task(eqx.Module):
         return f"Task({self.plant}, horizon={self.horizon}, goal={self.goal.x})"
 
 
+def check_task(task: Task) -> Task:
+    if not isinstance(task, Task):
+        raise InputError(f"`task` must be a dc.Task, not a {type(task).__name__}.")
+    return task
+
+
 def _ranges(plant: Plant, vary: Mapping[str, Interval]) -> dict[str, Uniform]:
     if not isinstance(vary, Mapping):
         raise InputError("`vary` must be a dict from parameter names to (low, high).")

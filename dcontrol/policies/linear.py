@@ -7,7 +7,7 @@ import numpy as np
 import scipy.linalg
 
 from ..errors import InputError
-from ..linear.statespace import StateSpace
+from ..linear.systems.statespace import StateSpace
 from ..model.policy import Goal, Policy, Scales
 from ..model.signals import check_same_names
 from ..model.trim import Equilibrium

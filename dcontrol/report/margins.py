@@ -11,7 +11,7 @@ from ..analysis.margins.channel import Channel
 from ..analysis.margins.linear_loop import LinearLoop
 from ..analysis.margins.result import Margins
 from ..errors import InputError
-from ..linear.frequency import with_midpoints
+from ..linear.response.frequency import with_midpoints
 from .figures import BLUE, GREEN, GREY, ORANGE, finished, literal, new_figure
 
 

@@ -10,12 +10,11 @@ import numpy as np
 from jaxtyping import Float
 
 from ..design.tolerance import Settling, is_on_goal, settling
-from ..errors import InputError
 from ..model import episodes as drawing
 from ..model.policy import Policy
 from ..model.policy_snapshot import as_policy
 from ..model.signals import WIDE, wrap
-from ..model.task import Task
+from ..model.task import Task, check_task
 from ..model.user_policy import PolicyLike
 from ..runtime import checks
 from ..runtime.arrays import Array
@@ -115,8 +114,7 @@ def judge(
 ) -> tuple[Evaluation, Trajectory, Array]:
     """The evaluation, with a few of its episodes and their goals."""
     count = checks.count(episodes, "episodes")
-    if not isinstance(task, Task):
-        raise InputError(f"`task` must be a dc.Task, not a {type(task).__name__}.")
+    check_task(task)
     check_size(task.plant, count, task.horizon)
     policy = as_policy(policy, task.plant)
     return _judge(compile(task, policy).task, policy, checks.seed(seed), count, settling(task))

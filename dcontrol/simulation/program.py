@@ -12,7 +12,7 @@ from jaxtyping import Float, PyTree
 from ..errors import InputError
 from ..model.policy import Policy, has_user_code
 from ..model.policy_snapshot import as_policy
-from ..model.task import Episode, Task
+from ..model.task import Episode, Task, check_task
 from ..model.user_policy import PolicyLike
 from ..runtime import checks, cores, devices
 from ..runtime.arrays import Array, ArrayLike, is_eager
@@ -127,8 +127,7 @@ def compile(task: Task, policy: PolicyLike) -> Program:
 
     The integration is chosen here, by an error check on the policy's closed loop.
     """
-    if not isinstance(task, Task):
-        raise InputError(f"`task` must be a dc.Task, not a {type(task).__name__}.")
+    check_task(task)
     policy = as_policy(policy, task.plant)
     plant = calibrated(task, policy)
     task = eqx.tree_at(lambda task: task.plant, task, plant)

@@ -17,7 +17,7 @@ from ..errors import Error, InputError
 from ..model.episodes import require_goal
 from ..model.policy import Policy, core_of, has_user_code
 from ..model.policy_snapshot import as_policy
-from ..model.task import Task
+from ..model.task import Task, check_task
 from ..model.training_hooks import Parametrization, Pretraining
 from ..model.user_policy import PolicyLike, adopted, as_given
 from ..policies.default import default_policy
@@ -58,8 +58,7 @@ class Session:
         options: Options,
         folder: Path | None,
     ) -> None:
-        if not isinstance(task, Task):
-            raise InputError(f"`task` must be a dc.Task, not a {type(task).__name__}.")
+        check_task(task)
         if options.stabilize:
             require_goal(task)
         self._task, self._seed, self._options = task, seed, options

@@ -4,7 +4,7 @@ import numpy as np
 
 import dcontrol as dc
 from dcontrol.analysis.margins.linear_loop import LinearLoop
-from dcontrol.linear.frequency import Matrices
+from dcontrol.linear.response.frequency import Matrices
 
 DT = 0.01
 

@@ -4,7 +4,7 @@ import scipy.signal
 
 import dcontrol as dc
 from dcontrol.analysis.margins.linear_loop import check_order
-from dcontrol.linear import large
+from dcontrol.linear.response import large
 from tests.analysis.delayed_loops import DT, lags, predicted, under_pi
 
 

@@ -5,7 +5,7 @@ import pytest
 
 from dcontrol.linear.balancing import balancing, equilibration
 from dcontrol.linear.factors import unpivoted_inverse
-from dcontrol.linear.frequency import resolvent, transfer
+from dcontrol.linear.response.frequency import resolvent, transfer
 
 
 @pytest.mark.parametrize("xp", [np, jnp])

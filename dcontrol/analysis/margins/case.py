@@ -7,7 +7,7 @@ from dataclasses import replace
 import jax
 import numpy as np
 
-from ...linear.frequency import Matrices
+from ...linear.response.frequency import Matrices
 from ...model.linearize import LocalJacobians, local_jacobians
 from ...model.plant import Plant
 from ...model.policy import Policy

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...linear.frequency import EPS, Response, peak, whole_axis
+from ...linear.response.frequency import EPS, Response, peak, whole_axis
 
 _SMALLEST_FACTOR = 1e-10
 """A gain limit below this is an integrator's 0, blurred by rounding."""

@@ -14,7 +14,7 @@ from jaxtyping import Complex, Float
 
 from ...linear.balancing import balancing
 from ...linear.dense import M, module
-from ...linear.frequency import Response, largest_gain, local_peak, whole_axis
+from ...linear.response.frequency import Response, largest_gain, local_peak, whole_axis
 from ...runtime.arrays import Array
 
 _SLACK = 1e-3

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from ...errors import InputError
-from ...linear.statespace import StateSpace, as_statespace
+from ...linear.systems.statespace import StateSpace, as_statespace
 from ...model import episodes as drawing
 from ...model import trim
 from ...model.linearize import exact_at_equilibria

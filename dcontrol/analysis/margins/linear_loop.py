@@ -8,9 +8,15 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from ...errors import InputError
-from ...linear.frequency import Matrices, Response, largest_gain, less_identity, with_midpoints
-from ...linear.large import MOST_CORE_STATES, Delayed, LargeResponse, LargeSystem
-from ...linear.statespace import StateSpace
+from ...linear.response.frequency import (
+    Matrices,
+    Response,
+    largest_gain,
+    less_identity,
+    with_midpoints,
+)
+from ...linear.response.large import MOST_CORE_STATES, Delayed, LargeResponse, LargeSystem
+from ...linear.systems.statespace import StateSpace
 from .channel import Channel, OpenLoop, channel
 from .disk import multiloop_disk
 

@@ -14,7 +14,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Float
 
-from ...linear.frequency import transfer
+from ...linear.response.frequency import transfer
 from ...linear.spectra import spectral_radius
 from ...model.plant import Plant
 from ...runtime.arrays import Array, Scalar

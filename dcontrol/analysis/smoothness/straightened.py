@@ -124,7 +124,7 @@ def _saturates(J: np.ndarray, inner: np.ndarray, outer: np.ndarray, states: int)
     Past a rate limit, or with anti-windup at work, new slopes appear too. Backlash that engages
     cuts only the slope of a state that no input had reached.
     """
-    driven = reachable(J[:states, :states] != 0, J[:states, states:].any(1))
+    driven = reachable(J[:states, :states] != 0, np.count_nonzero(J[:states, states:], 1) > 0)
     cut = (np.abs(inner) > 0.5 * np.abs(J)) & (np.abs(outer) < 0.1 * np.abs(J))
     return bool(cut[:, np.r_[driven, np.ones(J.shape[1] - states, bool)]].any())
 
@@ -153,10 +153,10 @@ def _classified(moves: Perturbations, sweep: Responses, matter: Rule, states: in
 
     steps = []
     for side, entry in zip(*np.nonzero(dead), strict=True):
-        column, is_sharp = sweep.columns[entry], sharp[side, entry]
+        column, is_sharp = int(sweep.columns[entry]), sharp[side, entry]
         engaged = np.abs(sweep.slopes[side, :, entry]) >= 0.95 * abs(beyond.slope[side, entry])
         if engaged.any():  # A relay has no slope to engage.
-            index = indices[side, entry] if is_sharp else int(np.argmax(engaged))
+            index = int(indices[side, entry] if is_sharp else np.argmax(engaged))
             inner = jacobian_at(side, column, index - 1) if is_sharp else J
             outer = jacobian_at(side, column, index)
             dead[side, entry] = not _saturates(J, inner, outer, states)
@@ -227,7 +227,7 @@ class FlatSpots:
 
     @property
     def description(self) -> str:
-        kinds = ["a quantiser"] * any(part.quantised.any() for part in self._parts)
+        kinds = ["a quantiser"] * self.has_quantiser
         return " and ".join(kinds + ["a dead zone or backlash"] * self.has_dead_zone)
 
     @property

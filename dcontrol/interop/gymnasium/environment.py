@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from ...errors import InputError
-from ...model.task import Task
+from ...model.task import Task, check_task
 from ...runtime import forking
 from ...runtime.arrays import Scalar
 from ..extras import require
@@ -28,8 +28,7 @@ def to_gymnasium(task: Task, *, terminate: Callable[[np.ndarray], Scalar] | None
     """
     require("gymnasium", "to_gymnasium")
     forking.require_threads()
-    if not isinstance(task, Task):
-        raise InputError(f"`task` must be a dc.Task, not a {type(task).__name__}.")
+    check_task(task)
     if terminate is not None and not callable(terminate):
         raise InputError("`terminate` must be a function of the state.")
     from .task_environment import TaskEnvironment

@@ -13,7 +13,7 @@ from jax import lax
 
 from ...design.local_design import LocalDesign
 from ...linear.dense import module, product
-from ...linear.riccati import RiccatiSolution, dare
+from ...linear.equations.riccati import RiccatiSolution, dare
 from ...runtime.arrays import Array, cast, is_concrete
 from ...runtime.registry import stored
 

@@ -20,7 +20,7 @@ from jaxtyping import PyTree
 from ... import tuning
 from ...design.local_design import LocalDesign
 from ...linear.dense import module, product, solve
-from ...linear.riccati import improved_gain
+from ...linear.equations.riccati import improved_gain
 from ...linear.spectra import spectral_radius
 from ...model.faults import control_law
 from ...model.policy import Policy, Scales, core_of, with_core

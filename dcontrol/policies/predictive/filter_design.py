@@ -8,7 +8,7 @@ from ...design.local_model import EPISODES, LocalModel, sample_episodes
 from ...design.sizes import Values, scan, sqrt
 from ...estimation.estimator import Estimator
 from ...linear.dense import module, solve
-from ...linear.riccati import dare
+from ...linear.equations.riccati import dare
 from ...model.signals import wrap
 from ...model.task import Task
 from ...runtime.arrays import Array

@@ -3,14 +3,13 @@
 import jax.numpy as jnp
 import numpy as np
 
-from ...design.local_design import check_task
 from ...estimation.disturbed import Disturbed
 from ...estimation.estimator import Estimate
 from ...linear import matrices
 from ...linear.factors import times
 from ...model import sampled
 from ...model.policy import Scales
-from ...model.task import Task
+from ...model.task import Task, check_task
 from ...planning.problem import ControlProblem
 from ...planning.receding import Planner
 from ...runtime.arrays import Array, ArrayLike, cast

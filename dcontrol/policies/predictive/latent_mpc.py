@@ -9,8 +9,8 @@ import numpy as np
 
 from ...errors import InputError
 from ...linear.dense import product
+from ...linear.equations.riccati import RiccatiSolution
 from ...linear.factors import times
-from ...linear.riccati import RiccatiSolution
 from ...model.policy import Interface, Policy, Scales, has_user_code
 from ...planning.problem import ControlProblem, TerminalLaw
 from ...planning.receding import Planner

@@ -9,7 +9,6 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import PyTree
 
-from ...design.local_design import check_task
 from ...errors import InputError
 from ...estimation.belief import with_slope
 from ...estimation.disturbed import Disturbed
@@ -19,7 +18,7 @@ from ...linear.factors import root, times, triangular
 from ...model import sampled, signals
 from ...model.plant import Plant
 from ...model.policy import Scales
-from ...model.task import Task
+from ...model.task import Task, check_task
 from ...planning.problem import ControlProblem
 from ...planning.receding import Planner
 from ...runtime import checks

@@ -13,7 +13,7 @@ from jaxtyping import PyTree
 from ...design.local_design import local_design
 from ...design.local_model import sample_episodes
 from ...errors import InputError
-from ...linear.diagnosis import unreachable_mode
+from ...linear.equations.diagnosis import unreachable_mode
 from ...model.linearize import linearize
 from ...model.plant import Plant
 from ...model.signals import wrap

@@ -4,11 +4,13 @@ Python code can read anything, so no look at the code can tell whether it has ch
 can. A snapshot is equal to another only if their traces are, and compiled code is cached by it.
 """
 
+import contextlib
 import functools
 import gc
 import itertools
+import warnings
 import weakref
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -22,6 +24,7 @@ from jax.extend.core import ClosedJaxpr
 from jaxtyping import ArrayLike, PyTree
 
 from ...errors import InputError
+from ..arrays import is_eager
 from ..precision import default_float, full_precision
 from ..trees import ByValue
 from . import jacobians
@@ -219,6 +222,17 @@ def _differentiable(
     return jacobians.with_jacobians(run, lambda at: structure.unflatten(_evaluator(closed)(*at)))
 
 
+@contextlib.contextmanager
+def _quietly(double: bool) -> Iterator[None]:
+    """A function may close over a float64 tracer. That it is cut to float32 here is no news."""
+    if double or is_eager():
+        yield
+        return
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Explicitly requested dtype.*float64")
+        yield
+
+
 @dataclass(frozen=True)
 class Snapshot:
     """A function's traces for one signature, in float64 and in float32.
@@ -239,7 +253,7 @@ class Snapshot:
                 return None
             moment = next(_MOMENTS) if mode.afresh else _MOMENT.value
             try:
-                with jax.enable_x64(double), full_precision(), _MOMENT(moment):
+                with jax.enable_x64(double), full_precision(), _MOMENT(moment), _quietly(double):
                     return Trace.of(function, signature, mode.reverse)
             except Exception as error:
                 return error

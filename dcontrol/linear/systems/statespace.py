@@ -7,17 +7,19 @@ import equinox as eqx
 import numpy as np
 from jaxtyping import Complex, Float
 
-from ..errors import InputError
-from ..runtime import checks
-from ..runtime.arrays import Array, ArrayLike, is_concrete
-from ..runtime.precision import full_precision, precise
-from . import connections, foreign, matrices, norms
+from ...errors import InputError
+from ...runtime import checks
+from ...runtime.arrays import Array, ArrayLike, is_concrete
+from ...runtime.precision import full_precision, precise
+from .. import matrices
+from ..dense import blocks, hold_integral, module
+from ..response import norms
+from ..response.frequency import transfer
+from . import connections, foreign
 from .companion import companion
 from .connections import Realization
 from .delays import all_pass, shift_register
-from .dense import blocks, hold_integral, module
 from .foreign import ForeignSystem, Names
-from .frequency import transfer
 
 
 class LinearSystem(eqx.Module):

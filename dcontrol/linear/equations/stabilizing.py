@@ -13,9 +13,9 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Float
 
-from ..runtime.arrays import Array
-from .balancing import balancing
-from .dense import blocks, diagonal, identity, iterate, largest, module, product, solve, symmetric
+from ...runtime.arrays import Array
+from ..balancing import balancing
+from ..dense import blocks, diagonal, identity, iterate, largest, module, product, solve, symmetric
 from .double_word import times, total
 from .doubling import Doubled, cayley_riccati, riccati_doubling, stable_lyapunov
 

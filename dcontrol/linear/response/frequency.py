@@ -12,8 +12,8 @@ import numpy as np
 import scipy.linalg
 from jaxtyping import Float
 
-from ..runtime.arrays import Array
-from .dense import M, lapack, module, product
+from ...runtime.arrays import Array
+from ..dense import M, lapack, module, product
 
 EPS = float(np.finfo(float).eps)
 _LARGE = 24

@@ -17,11 +17,11 @@ import numpy as np
 import scipy.linalg
 from scipy.sparse.csgraph import connected_components
 
-from ..runtime.arrays import Array
-from .balancing import equilibration
+from ...runtime.arrays import Array
+from ..balancing import equilibration
+from ..response.frequency import EPS, Matrices, balanced, eigenvalues, resolvent
 from .companion import companion
 from .connections import Realization, parallel
-from .frequency import EPS, Matrices, balanced, eigenvalues, resolvent
 
 _ROUNDING = 100 * EPS
 """The relative error of a coefficient that has been through a few products and sums."""

@@ -3,8 +3,8 @@
 import numpy as np
 import scipy.linalg
 
-from ..runtime.arrays import Array
-from .balancing import equilibration
+from ...runtime.arrays import Array
+from ..balancing import equilibration
 
 _NEAR = 1e-5
 """How near the boundary a computed pole counts as on it: a triple pole is only this accurate."""

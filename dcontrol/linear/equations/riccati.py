@@ -8,12 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Bool, Float
 
-from ..errors import SolveError
-from ..runtime.arrays import Array, ArrayLike, is_eager
-from ..runtime.jit import jit
-from ..runtime.precision import precise
-from . import matrices
-from .dense import as_one_kernel, largest, module, product, symmetric
+from ...errors import SolveError
+from ...runtime.arrays import Array, ArrayLike, is_eager
+from ...runtime.jit import jit
+from ...runtime.precision import precise
+from .. import matrices
+from ..dense import as_one_kernel, largest, module, product, symmetric
 from .diagnosis import why_no_solution
 from .lyapunov import stable_solution
 from .stabilizing import Equation, gain, stabilizing_solution, stage_weight

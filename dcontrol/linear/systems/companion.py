@@ -5,11 +5,11 @@ from fractions import Fraction
 
 import numpy as np
 
-from ..errors import InputError
-from ..runtime.arrays import Array, is_concrete
+from ...errors import InputError
+from ...runtime.arrays import Array, is_concrete
+from ..dense import module
+from ..response.frequency import EPS
 from .connections import Realization
-from .dense import module
-from .frequency import EPS
 
 
 def companion(num: Array, den: Array, sampled: bool) -> Realization:

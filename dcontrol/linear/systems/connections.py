@@ -6,9 +6,9 @@ from typing import NamedTuple, cast
 import numpy as np
 from jaxtyping import Float
 
-from ..runtime.arrays import Array
-from . import matrices
-from .dense import blocks, module
+from ...runtime.arrays import Array
+from .. import matrices
+from ..dense import blocks, module
 
 
 class Realization(NamedTuple):

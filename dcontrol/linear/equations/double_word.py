@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..runtime.arrays import Array
-from .dense import fold, module, product
+from ...runtime.arrays import Array
+from ..dense import fold, module, product
 
 
 class DoubleWord(NamedTuple):

@@ -2,8 +2,8 @@
 
 from typing import Any, Protocol
 
-from ..errors import InputError
-from ..runtime import checks
+from ...errors import InputError
+from ...runtime import checks
 from .connections import Realization
 from .transfer_matrix import realize
 

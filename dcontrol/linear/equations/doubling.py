@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..runtime.arrays import Array
-from .dense import blocks, identity, iterate, module, norm, product, solve, symmetric
+from ...runtime.arrays import Array
+from ..dense import blocks, identity, iterate, module, norm, product, solve, symmetric
 
 
 class Doubled(NamedTuple):

@@ -11,13 +11,13 @@ import numpy as np
 from jax import lax
 from jaxtyping import Float
 
-from ..errors import SolveError
-from ..runtime.arrays import Array, ArrayLike, is_eager
-from ..runtime.jit import jit
-from ..runtime.precision import precise
-from . import matrices
-from .balancing import balancing
-from .dense import M, as_one_kernel, iterate, largest, module, product, repeat
+from ...errors import SolveError
+from ...runtime.arrays import Array, ArrayLike, is_eager
+from ...runtime.jit import jit
+from ...runtime.precision import precise
+from .. import matrices
+from ..balancing import balancing
+from ..dense import M, as_one_kernel, iterate, largest, module, product, repeat
 from .doubling import stable_lyapunov
 
 

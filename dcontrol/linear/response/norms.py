@@ -7,12 +7,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ..runtime.arrays import Array, is_eager
-from ..runtime.jit import jit
-from ..runtime.precision import precise
-from .dense import product
+from ...runtime.arrays import Array, is_eager
+from ...runtime.jit import jit
+from ...runtime.precision import precise
+from ..dense import product
+from ..equations.lyapunov import stable_solution
 from .frequency import Response, less_identity, peak, transfer
-from .lyapunov import stable_solution
 
 
 @precise

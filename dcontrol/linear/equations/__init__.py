@@ -1,0 +1,1 @@
+"""Riccati and Lyapunov equations."""

@@ -1,0 +1,1 @@
+"""Frequency responses, with their peaks and crossings."""

@@ -1,0 +1,1 @@
+"""Linear systems, their connections, and conversions into them."""
