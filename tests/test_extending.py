@@ -24,6 +24,7 @@ class Lead(dc.Policy):
     gains: jax.Array
     pole: jax.Array
     dt: float = 0.1
+    outputs: int = 1
 
     def init(self, y):
         return y

@@ -36,7 +36,7 @@ class Exported(NamedTuple):
         dt, outputs, inputs, goal = own.dt, own.outputs, own.inputs, own.goal
         if plant is not None:
             dt, outputs, inputs = plant.dt, plant.outputs, plant.inputs
-        elif not (isinstance(outputs, tuple) and isinstance(inputs, tuple)):
+        elif outputs is None or inputs is None:
             p, m = _sizes(as_given(policy))
             outputs, inputs = signals.names(p, "outputs", "y"), signals.names(m, "inputs", "u")
         low, high = signals.limits(own.limits, len(inputs), "limits")

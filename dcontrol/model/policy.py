@@ -60,9 +60,12 @@ class Interface(NamedTuple):
     def with_attributes_of(self, source: object) -> "Interface":
         """With what `source` has under the names of the fields up to `derivative_gain`."""
         found = {name: getattr(source, name, None) for name in self._fields[:7]}
-        if not isinstance(found["goal"], Goal):
-            del found["goal"]
-        return self._replace(**{name: own for name, own in found.items() if own is not None})
+        # A user's attribute may have one of these names and another meaning.
+        kinds = {"goal": Goal, "inputs": tuple | list, "outputs": tuple | list}
+        found = {
+            k: v for k, v in found.items() if v is not None and isinstance(v, kinds.get(k, object))
+        }
+        return self._replace(**found)
 
     def check_sample_time(self, wanted: float, whose: str) -> None:
         if self.dt is not None and not math.isclose(self.dt, wanted, rel_tol=1e-9):

@@ -25,7 +25,7 @@ STORED: dict[type, StoredType] = {}
 def self_contained(cls: C) -> C:
     """Declare that a class's methods read nothing but its fields: no global and no closure.
 
-    Compiled code is then found by those fields. Any other class is traced again at each call of
+    Compiled code is then found by those fields. Any other class is read again at each call of
     the library, to see whether it still does the same.
     """
     _SELF_CONTAINED.add(cls)

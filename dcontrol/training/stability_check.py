@@ -45,10 +45,8 @@ class StabilityCheck:
         if drawing.goal_moves(task):
             corners = drawing.corners(task)
             cases = [self._with_goal(take(corners, i)) for i in range(len(corners.x0))]
-            picks = np.unique(
-                np.linspace(0, len(cases) - 1, tuning.MOST_CORNERS).round().astype(int)
-            )
-            self._cases += [cases[i] for i in picks]
+            picks = np.linspace(0, len(cases) - 1, tuning.MOST_CORNERS).round().astype(int)
+            self._cases += [cases[i] for i in np.unique(picks)]
 
     def _with_goal(self, episode: Episode) -> tuple[Episode, Equilibrium]:
         episode = jax.tree.map(np.asarray, episode)
@@ -65,45 +63,36 @@ class StabilityCheck:
     def watch(self, worst: Mapping[str, Array]) -> None:
         """From now on, also check this `Margins.worst_case`."""
         params: dict[str, Array] = {name: worst[name] for name in self._task.vary}
-        self._cases.append(
-            self._with_goal(Episode(self._task.goal.x, params, worst.get("reference")))
-        )
+        episode = Episode(self._task.goal.x, params, worst.get("reference"))
+        self._cases.append(self._with_goal(episode))
 
     def __call__(self, policy: Policy) -> Stability:
-        stable, shortfall, rows = True, 0.0, []
+        sizes = len(self._task.plant.outputs), len(self._task.plant.inputs)
         with jax.enable_x64(True):
-            plant, mode = self._task.plant, Mode(only=np.dtype(np.float64))
-            policy = snapshot_of(
-                cast(policy, np.float64), len(plant.outputs), len(plant.inputs), mode
-            )
-            for episode, goal in self._cases:
-                system, found = equilibrium_of(self._task, policy, episode, goal)
-                if not (
-                    found is not None
-                    and np.isfinite(found.local.jacobian).all()
-                    and self.is_near(found.point.vector[: len(goal.x)] - goal.x)
-                ):
-                    rows.append(OperatingPoints(episode, warmed_up(system, goal.x, goal.u)))
-                    stable = False
-                    continue
-                rows.append(OperatingPoints(episode, found.point))
-                case = Case((linear_loop(system.plant, found.local, found.basis),))
-                stable &= case.stable
-                for name, wanted in self.required.items():
-                    if name in MEASURES:
-                        shortfall = max(
-                            shortfall, 1 - MEASURES[name](case) / wanted if wanted else 0
-                        )
-                    else:
-                        shortfall = max(
-                            shortfall,
-                            min(1, fast_mode_radius(system.plant, policy, found) - wanted),
-                        )
-            # The count of rows stays fixed, so that watching one more case compiles nothing.
-            count = 1 if len(self._cases) == 1 else tuning.MOST_CASES
-            rows = [rows[-1 - i % len(rows)] for i in range(count)]
-            points = jax.tree.map(lambda *parts: np.stack(parts), *rows)
+            policy = snapshot_of(cast(policy, float), *sizes, Mode(only=np.dtype(float)))
+            found = [self._checked(policy, *case) for case in self._cases]
+        # The count of rows stays fixed, so that watching one more case compiles nothing.
+        count = 1 if len(found) == 1 else tuning.MOST_CASES
+        rows = [found[-1 - i % len(found)].points for i in range(count)]
+        points = jax.tree.map(lambda *parts: np.stack(parts), *rows)
+        stable, shortfall = all(c.stable for c in found), max(c.shortfall for c in found)
         return Stability(points, stable, shortfall if stable or not self.required else math.inf)
+
+    def _checked(self, policy: Policy, episode: Episode, goal: Equilibrium) -> Stability:
+        system, found = equilibrium_of(self._task, policy, episode, goal)
+        if not (
+            found is not None
+            and np.isfinite(found.local.jacobian).all()
+            and self.is_near(found.point.vector[: len(goal.x)] - goal.x)
+        ):
+            return Stability(OperatingPoints(episode, warmed_up(system, goal.x, goal.u)), False, 0)
+        case, missing = Case((linear_loop(system.plant, found.local, found.basis),)), [0.0]
+        for name, wanted in self.required.items():
+            if name not in MEASURES:
+                missing.append(min(1, fast_mode_radius(system.plant, policy, found) - wanted))
+            elif wanted:
+                missing.append(1 - MEASURES[name](case) / wanted)
+        return Stability(OperatingPoints(episode, found.point), case.stable, max(missing))
 
     def is_near(self, offset: Array) -> bool:
         """Whether an equilibrium that is this far off still counts as the goal's."""

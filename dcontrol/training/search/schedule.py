@@ -50,13 +50,10 @@ class Search:
             first = self._new(start, tuning.GENTLE[:1])
         begun = first[0].now
         if begun.arrived >= tuning.ARRIVED and (begun.stability is None or begun.stability.stable):
-            leader = self._race(
-                "Improving", first + self._new(start, tuning.GENTLE[1:]), tuning.IMPROVING_EPOCHS
-            )[0]
-            nothing_to_gain = self.best.loss >= begun.loss - tuning.NO_GAIN and self._complete(
-                self.best
-            )
-            if nothing_to_gain and self._settles(self.best, begun):
+            field = first + self._new(start, tuning.GENTLE[1:])
+            leader, best = self._race("Improving", field, tuning.IMPROVING_EPOCHS)[0], self.best
+            nothing_to_gain = best.loss >= begun.loss - tuning.NO_GAIN
+            if nothing_to_gain and self._complete(best) and self._settles(best, begun):
                 return self.best
         else:
             leader = self._explore(start)
@@ -101,9 +98,8 @@ class Search:
         leaders: list[Candidate] = []
         for recipes in tuning.ROUNDS:
             ranked = self._race("Exploring", self._new(start, recipes), tuning.EXPLORING_EPOCHS)
-            leaders = self._race(
-                "Selecting", _ranked(ranked + leaders[:1])[:2], tuning.SELECTING_EPOCHS
-            )
+            finalists = _ranked(ranked + leaders[:1])[:2]
+            leaders = self._race("Selecting", finalists, tuning.SELECTING_EPOCHS)
             if leaders[0].now.arrived >= tuning.PROMISING or self._context.check is None:
                 break
         return leaders[0]
@@ -129,13 +125,11 @@ class Search:
             if cooling:
                 candidate.backtrack()
 
-        for done, share in enumerate(
-            np.geomspace(1, tuning.COOLING if cooling else 1, length).tolist()
-        ):
+        shares = np.geomspace(1, tuning.COOLING if cooling else 1, length).tolist()
+        for done, share in enumerate(shares):
             self._report(name, done / length, self.best)
-            cores.each(
-                functools.partial(advance, share=share), field, not self._context.side_by_side
-            )
+            in_turn = not self._context.side_by_side
+            cores.each(functools.partial(advance, share=share), field, in_turn)
         for candidate in field:
             candidate.backtrack()
         self._report(name, 1.0, self.best)
