@@ -4,7 +4,7 @@ import numpy as np
 from jaxtyping import Float
 
 from ..runtime.arrays import Array
-from .dense import module, product, repeat
+from .dense import fold, module, repeat
 
 
 def balancing(
@@ -15,14 +15,19 @@ def balancing(
     Osborne's (1960) iteration, with all of d updated at once, and so by a `step` below his 1/2.
     LAPACK's `gebal` serves the code that never runs under JAX, which has no form of it.
     """
-    xp = module(sizes)
-    multiply = np.matmul if xp is np else product
+    xp, last = module(sizes), sizes.ndim - 1
 
     def sweep(_: int, d: Array) -> Array:
-        row, column = multiply(sizes, d) / d, multiply(sizes.mT, 1 / d) * d
-        return d * xp.where((row > 0) & (column > 0), (row / column) ** step, 1)
+        if xp is np:
+            row, column = (sizes @ d[..., None])[..., 0], ((1 / d)[..., None, :] @ sizes)[..., 0, :]
+        else:  # One fused kernel each, where a product would call a library.
+            row = fold("add", sizes * d[..., None, :], last)
+            column = fold("add", sizes / d[..., None], last - 1)
+        ratio = row / (column * d * d)
+        change = xp.sqrt(xp.sqrt(ratio)) if step == 0.25 else ratio**step
+        return d * xp.where((row > 0) & (column > 0), change, 1)
 
-    return repeat(sweeps, sweep, xp.ones_like(sizes[..., :1]))[..., 0]
+    return repeat(sweeps, sweep, xp.ones_like(sizes[..., 0]))
 
 
 def equilibration(sizes: np.ndarray) -> tuple[Float[np.ndarray, "p 1"], Float[np.ndarray, "1 m"]]:
