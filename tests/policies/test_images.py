@@ -32,7 +32,7 @@ def test_the_distractor_is_no_reading(task, policy):
 def test_the_verdict_is_that_of_the_true_loop(task, policy):
     found = dc.margins(task, policy)
     assert found.stable
-    # The policy sees the plant through its extractor alone, so a weaker extractor lowers the loop's gain.
+    # The policy sees the plant through its extractor alone, so a weaker one lowers the gain.
     for factor, stable in [(1.05 * found.gain[0], True), (0.95 * found.gain[0], False)]:
         extractor = policy.extractor
         weaker = policy.with_extractor(
@@ -90,7 +90,7 @@ def test_what_cannot_work_is_refused(task):
         dc.LatentLQR(dc.Task(plant, cost=lambda x, u: x @ x, horizon=5))
 
 
-def test_training_teaches_the_lens_to_see_beyond_the_goal():
+def test_training_teaches_the_extractor_to_see_beyond_the_goal():
     spot = lambda x, u, p: jnp.exp(-(((np.linspace(-2, 2, 80) - x[0]) / 0.15) ** 2))
     plant = dc.discrete(lambda x, u, p: 1.1 * x + u, dt=1, states=1, inputs=1, output=spot)
     task = dc.Task(plant, cost=lambda x, u: x @ x + u @ u, start=dc.uniform(-1, 1), horizon=8)
