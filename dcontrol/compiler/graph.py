@@ -1,211 +1,161 @@
-"""The scalar form: a graph of scalars, with large arrays kept whole.
+"""The graph: what one episode computes, in a closed set of operations on scalars and arrays.
 
-Building a node folds constants, drops structural zeros and reuses an equal node.
+It holds no tracer and no JAX primitive. A node's `op` is a name in `OPERATIONS`, which acts
+elementwise on operands that are scalars or have the node's shape, or it is one of these:
+
+| op | args | `data` | value |
+|---|---|---|---|
+| input | | | an argument of the graph or of a `Body` |
+| constant | | an array | that array |
+| pack | scalars | | the array of them, row by row |
+| element | array | i | `array.flat[i]` |
+| take | array | indices | `array.flat[indices]` |
+| window | array, offset | indices | `array.flat[offset + indices]` |
+| lookup | array, indices | | `array.flat[indices]` |
+| join | parts | indices for each | the array in which `flat[indices[k]]` is `parts[k]` |
+| scatter | array, indices, updates | an operation, or None to replace | see `Graph.scatter` |
+| reduce | array | an operation | the array reduced along its last axis |
+| product | a, b | | `a @ b`, for shapes (batch, m, k) and (batch, k, n) |
+| scan | count, starts, captured | a `Scan` | several: the carried values, then the stacked |
+| while | go on, starts, captured | a `Body` | several: the carried values |
+| branch | index, operands, captured | a `Body` for each case | several: those of one case |
+| result | one of those three | i | its i-th value |
+| tally | token, terms | i | a token; adds to a batch's total i: see `Batched` |
+
+An index that is read is within range: the lowering has clamped it.
 """
 
+import itertools
 import math
-from collections.abc import Callable, Hashable, Iterable, Sequence
-from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple
+from collections.abc import Container, Iterable, Sequence
+from dataclasses import dataclass
+from operator import attrgetter
+from typing import Any, NamedTuple
 
 import numpy as np
-from jax.extend.core import JaxprEqn, Primitive
-from numpy.typing import ArrayLike, DTypeLike
 
-Kind = Literal["input", "constant", "outer", "pack", "element", "apply", "loop", "result"]
-Shape = Sequence[int]
+from ..errors import Error
 
+Shape = tuple[int, ...]
 
-class Operation(NamedTuple):
-    """A primitive with its parameters, where no jaxpr supplies an equation for it."""
+FREE = frozenset({"constant", "element", "take"})
+"""The operations that compute nothing. They name a value that is already somewhere."""
 
-    primitive: Primitive
-    params: dict[str, object]
+_SERIALS = itertools.count()
 
 
-@dataclass(eq=False, slots=True)
+class Unsupported(Error):
+    """The graph cannot hold something. The message names it, as in "the operation `eig`"."""
+
+
 class Node:
-    """One value of one sample.
+    """One value. A node's `serial` is above those of its arguments."""
 
-    | kind | meaning | `data` |
-    |---|---|---|
-    | input | an argument | |
-    | constant | a known array | the array |
-    | outer | a traced value that all samples share | the tracer |
-    | pack | an array made of the scalars in `args` | |
-    | element | one scalar of `args[0]` | its flat index |
-    | apply | a JAX primitive | its equation |
-    | loop | a counted loop | a `CountedLoop` |
-    | result | one of the several results of `args[0]` | its position |
+    __slots__ = ("args", "data", "dtype", "op", "serial", "shape", "size")
 
-    `level` is 0 for what all samples share, 1 for what differs by sample, and one more inside
-    each loop. A back end computes a node outside everything deeper than its level.
+    def __init__(
+        self, op: str, args: tuple["Node", ...], shape: Shape, dtype: np.dtype, data: object = None
+    ) -> None:
+        self.op, self.args, self.shape, self.dtype = op, args, shape, dtype
+        self.data: Any = data
+        self.size, self.serial = math.prod(shape), next(_SERIALS)
+
+    def __repr__(self) -> str:
+        return f"Node({self.op}, {self.dtype}{list(self.shape)})"
+
+
+def in_order(roots: Iterable[Node], known: Container[Node] = (), since: int = 0) -> list[Node]:
+    """All that `roots` need, arguments first.
+
+    It stops at the nodes that are `known`, and at those whose serial is below `since`.
     """
-
-    kind: Kind
-    args: tuple["Node", ...] = field(repr=False)
-    shape: tuple[int, ...]
-    dtype: Any  # A NumPy type or a key's; None for several results.
-    level: int
-    data: Any = field(default=None, repr=False)
-
-    @property
-    def size(self) -> int:
-        return math.prod(self.shape)
-
-    @property
-    def operation(self) -> str:
-        """The name of the primitive that the node applies, or "" if it is of another kind."""
-        return self.data.primitive.name if self.kind == "apply" else ""
-
-    def equals(self, value: float) -> bool:
-        return self.kind == "constant" and bool(np.all(self.data == value))
-
-
-@dataclass(frozen=True)
-class CountedLoop:
-    """`length` times, `carried` becomes `updated`. The node's first arguments start it."""
-
-    carried: tuple[Node, ...]
-    updated: tuple[Node, ...]
-    length: int
-
-
-def in_order(roots: Iterable[Node], known: Callable[[Node], bool] = lambda _: False) -> list[Node]:
-    """All that `roots` need, arguments first, stopping at the nodes that are `known`."""
-    order: list[Node] = []
-    seen: set[Node] = set()
-    stack = [(root, False) for root in reversed(list(roots))]
+    found = {root for root in roots if root not in known and root.serial >= since}
+    stack = list(found)
     while stack:
-        node, ready = stack.pop()
-        if ready:
-            order.append(node)
-        elif node not in seen and not known(node):
-            seen.add(node)
-            stack.append((node, True))
-            stack.extend((arg, False) for arg in reversed(node.args))
-    return order
+        for arg in stack.pop().args:
+            if arg not in found and arg not in known and arg.serial >= since:
+                found.add(arg)
+                stack.append(arg)
+    return sorted(found, key=attrgetter("serial"))
 
 
-def _maximum(a: np.ndarray, b: np.ndarray) -> np.ndarray:
-    """With +0 above -0, as in XLA. NumPy returns either."""
-    return np.where(a == b, np.where(np.signbit(a), b, a), np.maximum(a, b))
+@dataclass(frozen=True, eq=False)
+class Body:
+    """A function inside the graph.
 
-
-def _minimum(a: np.ndarray, b: np.ndarray) -> np.ndarray:
-    return np.where(a == b, np.where(np.signbit(a), a, b), np.minimum(a, b))
-
-
-def _selection(which: np.ndarray, *cases: np.ndarray) -> np.ndarray:
-    """An index that is out of range takes the nearest case, as in XLA."""
-    return np.select([which <= i for i in range(len(cases) - 1)] + [np.True_], cases, cases[-1])
-
-
-_NUMPY: dict[str, Callable[..., np.ndarray]] = {
-    "add": np.add,
-    "sub": np.subtract,
-    "mul": np.multiply,
-    "neg": np.negative,
-    "max": _maximum,
-    "min": _minimum,
-    "lt": np.less,
-    "eq": np.equal,
-    "convert_element_type": lambda a: a,
-    "select_n": _selection,
-}
-
-
-class Graph:
-    """Builds nodes.
-
-    Without `simplify_floats`, arithmetic on floats stays as it was written: 0 * x is then NaN for
-    an infinite x, and the graph has the same form in every precision.
+    `captured` stands for the last arguments of the node that holds the body. Like `inputs`, these
+    are names for values that are handed in: what they are computed from is not part of the body.
     """
 
-    def __init__(self, *, simplify_floats: bool = True) -> None:
-        self._simplify_floats = simplify_floats
-        self._built: dict[Hashable, Node] = {}
+    inputs: tuple[Node, ...]
+    outputs: tuple[Node, ...]
+    captured: tuple[Node, ...] = ()
 
-    def node(
-        self,
-        kind: Kind,
-        args: Sequence[Node],
-        shape: Shape,
-        dtype: DTypeLike | None,
-        data: object,
-        key: Hashable,
-    ) -> Node:
-        """A node, or the one that was built before from the same arguments and `key`."""
-        key = (kind, tuple(args), tuple(shape), dtype, key)
-        if key not in self._built:
-            level = max((arg.level for arg in args), default=0)
-            self._built[key] = Node(kind, tuple(args), tuple(shape), dtype, level, data)
-        return self._built[key]
+    @property
+    def given(self) -> tuple[Node, ...]:
+        return self.inputs + self.captured
 
-    def constant(self, value: ArrayLike, dtype: DTypeLike) -> Node:
-        array = np.asarray(value).astype(dtype)
-        return self.node("constant", (), array.shape, array.dtype, array, array.tobytes())
+    def nodes(self, outputs: Iterable[Node] | None = None) -> list[Node]:
+        """What is computed inside, for all outputs or for some."""
+        return in_order(self.outputs if outputs is None else outputs, set(self.given))
 
-    def scalars(self, node: Node) -> np.ndarray:
-        """The scalars of `node`, as an array of nodes of its shape."""
-        if node.kind == "pack":
-            parts = node.args
-        elif not node.shape:
-            parts = (node,)
-        elif node.kind == "constant":
-            parts = [self.constant(value, node.dtype) for value in node.data.flat]
+
+def closed(inputs: Sequence[Node], outputs: Sequence[Node]) -> Body:
+    """The body that computes `outputs`. All work that needs no input is left outside it."""
+    inside = set(inputs)
+    for node in in_order(outputs, inside, min((i.serial for i in inputs), default=0)):
+        if not inside.isdisjoint(node.args):
+            inside.add(node)
+    captured: set[Node] = set()
+    stack = [*outputs, *(arg for node in inside for arg in node.args)]
+    while stack:
+        node = stack.pop()
+        if node in inside:
+            continue
+        if node.op in FREE:
+            stack += node.args
         else:
-            parts = [self.node("element", [node], (), node.dtype, i, i) for i in range(node.size)]
-        return np.array(parts, object).reshape(node.shape)
-
-    def pack(self, scalars: Iterable[Node], shape: Shape, dtype: DTypeLike) -> Node:
-        """The array of these scalars, row by row."""
-        parts = list(scalars)
-        if not shape:
-            return parts[0]
-        if all(part.kind == "constant" for part in parts):
-            return self.constant(np.reshape([part.data for part in parts], shape), dtype)
-        whole = parts[0].args[0] if parts[0].kind == "element" else None
-        if whole and whole.shape == tuple(shape) and parts == list(self.scalars(whole).flat):
-            return whole
-        return self.node("pack", parts, shape, dtype, None, None)
-
-    def elementwise(
-        self, equation: JaxprEqn | Operation, args: Sequence[Node], shape: Shape, dtype: DTypeLike
-    ) -> Node:
-        """An elementwise primitive on `args`."""
-        name = equation.primitive.name
-        floats = any(arg.kind == "constant" and arg.data.dtype.kind == "f" for arg in args)
-        simplify = self._simplify_floats or not floats
-        # NumPy's cast of a float to an integer is undefined where XLA's saturates.
-        saturates = floats and name == "convert_element_type" and np.dtype(dtype).kind in "iu"
-        if name in _NUMPY and all(arg.kind == "constant" for arg in args):
-            moves = name in ("convert_element_type", "select_n")
-            if (simplify or moves) and not saturates:
-                with np.errstate(all="ignore"):
-                    value = _NUMPY[name](*(arg.data for arg in args))
-                    return self.constant(np.broadcast_to(value, shape), dtype)
-        if simplify and name == "mul" and any(arg.equals(0) for arg in args):
-            return self.constant(np.zeros(shape), dtype)
-        same = _copied_argument(name, args) or (neutral_partner(name, args) if simplify else None)
-        if same is not None and (same.shape, same.dtype) == (tuple(shape), dtype):
-            return same
-        return self.node("apply", args, shape, dtype, equation, (name, repr(equation.params)))
+            captured.add(node)
+    return Body(tuple(inputs), tuple(outputs), tuple(sorted(captured, key=attrgetter("serial"))))
 
 
-def _copied_argument(name: str, args: Sequence[Node]) -> Node | None:
-    if name in ("convert_element_type", "copy"):
-        return args[0]
-    if name == "select_n" and args[0].kind == "constant" and not args[0].shape:
-        return args[1 + min(max(int(args[0].data), 0), len(args) - 2)]
-    return None
+class Scan(NamedTuple):
+    """A loop whose index runs over `range(count)`, for a count from 0 to `length`.
+
+    The body maps (index, *carried) to (*carried, *rows). Each row goes to that index of a stacked
+    array of `length` rows. The rows past `count` are undefined.
+    """
+
+    body: Body
+    length: int
+    reverse: bool
+
+    @property
+    def carried(self) -> int:
+        return len(self.body.inputs) - 1
 
 
-def neutral_partner(name: str, args: Sequence[Node]) -> Node | None:
-    """The argument that the operation passes on because the other is its neutral element."""
-    neutral = {"add": 0, "sub": 0, "mul": 1, "div": 1, "max": -np.inf, "min": np.inf}
-    if name in neutral and args[1].equals(neutral[name]):
-        return args[0]
-    if name in ("add", "mul", "max", "min") and args[0].equals(neutral[name]):
-        return args[1]
-    return None
+def bodies(node: Node) -> Sequence[Body]:
+    if node.op == "scan":
+        return [node.data.body]
+    return [node.data] if node.op == "while" else node.data if node.op == "branch" else ()
+
+
+class Batched(NamedTuple):
+    """A graph that runs on a batch of episodes.
+
+    Attributes:
+        episode: the inputs and outputs of one episode.
+        own: for each input, whether each episode has its own. All share the others.
+        token: needs all the `tally` nodes. One with a single term adds it to its total, and one
+            with two, of shapes (m, k) and (k, n), adds their product.
+        summary: maps those totals, summed over the batch, to the remaining results.
+        seeds: how many of the last inputs are cotangents. An episode in which they are zero adds
+            nothing, which is how a back end can fill up a batch.
+    """
+
+    episode: Body
+    own: tuple[bool, ...]
+    token: Node | None = None
+    summary: Body = Body((), ())
+    seeds: int = 0

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from ..compiler.lower import reaches
+from ..compiler.dependence import reaches
 from ..errors import InputError
 from ..model import signals
 from ..model.faults import FaultTolerant

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import PyTree
 
-from ..compiler.lower import reaches
+from ..compiler.dependence import reaches
 from ..errors import InputError
 from ..runtime import checks
 from ..runtime.arrays import Array, ArrayLike, is_eager

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from .arrays import Array
 from .jit import Flat
 
 T = TypeVar("T")
@@ -17,28 +18,32 @@ def are_several() -> bool:
     return jax.device_count() > 1
 
 
-def sharded(function: Callable[..., T], shared: tuple, *batches: tuple) -> T:
-    """`function(shared, *batches)`, with each device taking some rows of the batches.
+def summed(
+    function: Callable[..., tuple[Array, T]], shared: tuple, weight: float, *batches: tuple
+) -> tuple[Array, T]:
+    """`function(shared, weights, *batches)`, with each device taking some rows of the batches.
 
-    It must close over no traced value. Every device gets the whole result, so that every process
-    can read it.
+    It returns a sum over its rows with those weights, and a tree with an entry for each row. It
+    must close over no traced value. Every device gets the whole result, so that every process can
+    read it.
     """
-    if not are_several():
-        return function(shared, *batches)
-    mesh, rows = Mesh(np.array(jax.devices()), ("rows",)), PartitionSpec("rows")
     count = len(jax.tree.leaves(batches)[0])
+    weights = np.full(count, weight)
+    if not are_several():
+        return function(shared, weights, *batches)
+    mesh, rows = Mesh(np.array(jax.devices()), ("rows",)), PartitionSpec("rows")
     spare = -count % mesh.size
     padded = jax.tree.map(lambda a: jnp.concatenate([a, jnp.repeat(a[:1], spare, 0)]), batches)
-    mapped = jax.shard_map(
-        lambda shared, batches: function(shared.tree(), *batches),
-        mesh=mesh,
-        in_specs=(PartitionSpec(), rows),
-        out_specs=rows,
-        check_vma=False,
-    )
-    everywhere = NamedSharding(mesh, PartitionSpec())
-    results = jax.lax.with_sharding_constraint(mapped(Flat(shared), padded), everywhere)
-    return jax.tree.map(lambda a: a[:count], results)
+
+    def share(shared: Flat, weights: Array, batches: tuple) -> tuple[Array, T]:
+        total, each = function(shared.tree(), weights, *batches)
+        return total[None], each
+
+    specs = (PartitionSpec(), rows, rows)
+    mapped = jax.shard_map(share, mesh=mesh, in_specs=specs, out_specs=rows, check_vma=False)
+    results = mapped(Flat(shared), np.pad(weights, (0, spare)), padded)
+    totals, each = jax.lax.with_sharding_constraint(results, NamedSharding(mesh, PartitionSpec()))
+    return totals.sum(), jax.tree.map(lambda a: a[:count], each)
 
 
 def all_agree(flag: bool) -> bool:

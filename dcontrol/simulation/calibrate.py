@@ -14,7 +14,7 @@ from ..model.signals import wrap
 from ..model.task import Episode, Task
 from ..runtime.arrays import Array, is_concrete, is_eager
 from ..runtime.jit import jit
-from .rollout import ExternalInputs, Transition, rollout
+from .rollout import ExternalInputs, Rules, Transition, rollout
 
 TOLERANCE = 5e-4
 """The error allowed over a whole episode, relative to each state's range."""
@@ -94,9 +94,9 @@ def _trajectories(
         policy,
         episodes,
         ExternalInputs(exploration=excitation),
+        Rules(record=record),
         steps=excitation.shape[1],
         held=task.goal.u,
-        record=record,
     ).records
     return jnp.concatenate([episodes.x0[:, None], x], 1), u
 

@@ -6,29 +6,23 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jaxtyping import Float, PyTree
 
+from ..compiler.rollouts.episodes import Episodes
 from ..errors import InputError
 from ..model.policy import Policy, has_user_code
 from ..model.policy_snapshot import as_policy
 from ..model.task import Episode, Task, check_task
 from ..model.user_policy import PolicyLike
 from ..runtime import checks, cores, devices
-from ..runtime.arrays import Array, ArrayLike, is_eager
+from ..runtime.arrays import Array, ArrayLike
 from ..runtime.jit import Flat, jit
 from ..runtime.precision import default_float, precise
 from ..runtime.trees import like
 from ..runtime.user_code.snapshot import Mode
 from . import loop
 from .calibrate import calibrated
-from .rollout import ExternalInputs, Transition, noise, rollout
-
-_TILE = 128
-"""Episodes that run together on a CPU: enough to fill its vectors, few enough for its cache."""
-
-_WORTH_A_THREAD = 5e6
-"""Roughly how many operations outweigh handing a share of them to another thread."""
+from .rollout import ExternalInputs, Rollout, Rules, Transition, closed_loops, noise
 
 
 def stage_cost(task: Task, now: Transition) -> Array:
@@ -39,8 +33,6 @@ class Program(eqx.Module):
     """A task whose integration has been fixed, ready to run on batches of starts."""
 
     task: Task
-    side_by_side: bool = eqx.field(static=True)
-    """Whether calls may run on several threads at once. Devices must all take them in one order."""
 
     def cost(self, policy: PolicyLike, x0: ArrayLike, *, seed: int | Array = 0) -> Float[Array, ""]:
         """The stage costs summed over the horizon, averaged over the rows of `x0`.
@@ -56,6 +48,18 @@ class Program(eqx.Module):
         """`cost`, and its gradient with respect to the policy's floating-point arrays."""
         return self._run(policy, x0, seed, gradient=True)
 
+    def backend(self, policy: PolicyLike) -> str:
+        """ "native", or "XLA, because of ..." with what in this loop the native back end lacks."""
+        found = []
+
+        def look(job: Flat) -> None:
+            task, law, x0, seed = job.tree()
+            found.append(_loops(task, law, *_drawn(task, x0, seed)).obstacle())
+
+        x0 = np.zeros(len(self.task.plant.states), default_float())
+        jax.eval_shape(look, Flat((self.task, as_policy(policy, self.task.plant), x0, 0)))
+        return "native" if found[0] is None else f"XLA, because of {found[0]}"
+
     def _run(self, policy: PolicyLike, x0: ArrayLike, seed: int | Array, gradient: bool) -> PyTree:
         n = len(self.task.plant.states)
         if not isinstance(x0, jax.Array):
@@ -68,58 +72,41 @@ class Program(eqx.Module):
             policy = as_policy(policy, self.task.plant, Mode(only=dtype))
         else:
             policy = as_policy(policy, self.task.plant)
-        count, tiles, groups = x0.size // n, 1, 1
-        if jax.default_backend() == "cpu" and not devices.are_several():
-            size = 50 * n + sum(getattr(leaf, "size", 0) for leaf in jax.tree.leaves(policy))
-            if (
-                self.side_by_side
-                and is_eager()
-                and count * self.task.horizon * size > _WORTH_A_THREAD
-            ):
-                groups = min(cores.COUNT, max(1, count // 32))
-            tiles = groups * -(-count // (groups * _TILE))
-        job = Flat((self.task, policy, x0, checks.seed(seed), gradient, groups, tiles))
-        parts = cores.each(lambda group: _share(job, np.int32(group)), range(groups))
-        result = (parts[0] if groups == 1 else _sum(parts)).tree()
+        result = _mean_cost(self.task, policy, x0, checks.seed(seed), gradient)
         return (result[0], like(given, result[1])) if gradient and policy is not given else result
 
 
-@jit
-def _sum(parts: list[Flat]) -> Flat:
-    return jax.tree.map(lambda *terms: sum(terms[1:], terms[0]), *parts)
-
-
-def _totals(shared: tuple[Task, Policy], episodes: Episode, external: ExternalInputs) -> Array:
-    task, policy = shared
-    settings = {"steps": task.horizon, "held": task.goal.u, "score": partial(stage_cost, task)}
-    return rollout(task.plant, policy, episodes, external, **settings).total
-
-
-@jit
-def _share(job: Flat, group: Array | np.integer) -> Flat:
-    """What one of the equal shares of the batch adds to the mean, a tile at a time."""
-    task, policy, x0, seed, gradient, groups, tiles = job.tree()
+def _drawn(task: Task, x0: Array, seed: int | Array) -> tuple[Episode, ExternalInputs]:
+    """Keys go by row, so that an episode is the same in a batch of any size."""
     x0 = x0.reshape(-1, len(task.plant.states)).astype(jnp.result_type(x0, 1.0))
-    count, dtype, plant = len(x0), x0.dtype, task.plant
-    size = -(-count // tiles)
+    key, dtype = jax.random.key(seed), x0.dtype
+    keys = jax.vmap(lambda row: jax.random.split(jax.random.fold_in(key, row)))(jnp.arange(len(x0)))
+    episodes: Episode = jax.vmap(lambda key: task.draw(key, dtype))(keys[:, 0])
+    external = jax.vmap(lambda key: noise(task.plant, key, 1, task.horizon, dtype))(keys[:, 1])
+    return episodes._replace(x0=x0), jax.tree.map(lambda a: a[:, 0], external)
 
-    def cost(policy: Policy, tile: Array | np.integer) -> Array:
-        rows = tile * size + jnp.arange(size)
-        # Keys go by row, so that the result does not depend on how the batch is cut.
-        keys = jax.vmap(lambda row: jax.random.split(jax.random.fold_in(key, row)))(rows)
-        episodes: Episode = jax.vmap(lambda key: task.draw(key, dtype))(keys[:, 0])
-        external = jax.vmap(lambda key: noise(plant, key, 1, task.horizon, dtype))(keys[:, 1])
-        episodes = episodes._replace(x0=x0[jnp.minimum(rows, count - 1)])
-        external = jax.tree.map(lambda a: a[:, 0], external)
-        totals = devices.sharded(_totals, (task, policy), episodes, external)
-        return jnp.where(rows < count, totals, 0).sum() / count
 
-    key, each = jax.random.key(seed), tiles // groups
-    one = eqx.filter_value_and_grad(cost) if gradient else cost
-    if each == 1:
-        return Flat(one(policy, group))
-    parts = lax.map(lambda tile: one(policy, tile), group * each + jnp.arange(each))
-    return Flat(jax.tree.map(lambda a: a.sum(0), parts))
+def _loops(
+    task: Task, policy: Policy, episodes: Episode, external: ExternalInputs
+) -> Episodes[Rollout]:
+    rules, settings = Rules(partial(stage_cost, task)), {"steps": task.horizon, "held": task.goal.u}
+    return closed_loops(task.plant, policy, episodes, external, rules, **settings)
+
+
+def _summed(
+    shared: tuple[Task, Policy], weights: Array, episodes: Episode, external: ExternalInputs
+) -> tuple[Array, Rollout]:
+    return _loops(*shared, episodes, external).weighted_sum(weights)
+
+
+@jit
+def _mean_cost(task: Task, policy: Policy, x0: Array, seed: int | Array, gradient: bool) -> PyTree:
+    episodes, external = _drawn(task, x0, seed)
+
+    def cost(policy: Policy) -> Array:
+        return devices.summed(_summed, (task, policy), 1 / len(episodes.x0), episodes, external)[0]
+
+    return eqx.filter_value_and_grad(cost)(policy) if gradient else cost(policy)
 
 
 def compile(task: Task, policy: PolicyLike) -> Program:
@@ -128,20 +115,22 @@ def compile(task: Task, policy: PolicyLike) -> Program:
     The integration is chosen here, by an error check on the policy's closed loop.
     """
     check_task(task)
-    policy = as_policy(policy, task.plant)
-    plant = calibrated(task, policy)
-    task = eqx.tree_at(lambda task: task.plant, task, plant)
-    return Program(task, is_eager() and not devices.are_several() and _may_share(task, policy))
+    plant = calibrated(task, as_policy(policy, task.plant))
+    return Program(eqx.tree_at(lambda task: task.plant, task, plant))
 
 
 @precise
 @jit(brief=True)
-def _may_share(task: Task, policy: Policy) -> bool:
-    """Under `jit` only so that the step is traced once."""
+def may_share(task: Task, policy: Policy) -> bool:
+    """Whether runs of this loop may go on in several threads at once: see `cores.may_share`.
+
+    It is under `jit` only so that the step is traced once.
+    """
 
     def one_step() -> tuple[loop.LoopState, Array]:
         first = loop.begin(task.plant, policy, task.goal.x, task.goal.u)
         after, sample = loop.step(task.plant, policy, first)
         return after, task.stage_cost(task.goal.x, sample.u, sample.output, None)
 
-    return cores.may_share(jax.make_jaxpr(one_step)().jaxpr)
+    # Devices must all take their calls in one order.
+    return not devices.are_several() and cores.may_share(jax.make_jaxpr(one_step)().jaxpr)

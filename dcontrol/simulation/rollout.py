@@ -9,7 +9,7 @@ import numpy as np
 from jax.typing import DTypeLike
 from jaxtyping import PyTree
 
-from ..compiler.scan import batch_scan
+from ..compiler.rollouts.episodes import Episodes
 from ..model.plant import Plant
 from ..model.policy import Policy
 from ..model.signals import WIDE
@@ -54,11 +54,35 @@ class Transition(NamedTuple):
 
 
 class Rollout(NamedTuple):
-    last: closed.LoopState
+    """For each episode: its score, whether it stayed alive, its last state, and its records."""
+
     total: Array
     ok: Array
-    records: PyTree
+    x: Array
+    records: PyTree = None
 
+
+class Rules(NamedTuple):
+    """What to keep of each sample, and how an episode ends.
+
+    Attributes:
+        score, record: the first is summed over the samples, and the second stacked.
+        bound: an episode stops where it is, and stops scoring, once `bound(x)` is false or a signal
+            is not finite.
+        final: maps (`extra`, the last state, the summed score) to the episode's total.
+        at_state, at_command: see the loop's state before each step, and the policy's command.
+    """
+
+    score: Callable[[Transition], Array] | None = None
+    record: Callable[[Transition], PyTree] = lambda _: None
+    bound: Callable[[Array], Array] | None = None
+    final: Callable[[PyTree, Array, Array], Array] = lambda _, __, total: total
+    at_state: Callable[[closed.LoopState], closed.LoopState] = lambda state: state
+    at_command: closed.Tap = lambda u: u
+
+
+_Own = tuple[Episode, PyTree, Array | Seeds | None]
+"""The episode, its `extra`, and the noise of its first measurement."""
 
 _Carry = tuple[closed.LoopState, Array | None, Array, Array]
 """The loop, the last input if the policy is to be told it, the score, and whether it is alive."""
@@ -108,76 +132,78 @@ def _adding(term: Array | None) -> closed.Tap:
     return (lambda signal: signal) if term is None else (lambda signal: signal + term)
 
 
-def rollout(
+def closed_loops(
     plant: Plant,
     policy: Policy,
     episodes: Episode,
     external: ExternalInputs,
+    rules: Rules,
     *,
     steps: int,
     held: Array,
-    score: Callable[[Transition], Array] | None = None,
-    record: Callable[[Transition], PyTree] = lambda _: None,
     extra: PyTree = None,
-    bound: Callable[[Array], Array] | None = None,
-    at_command: closed.Tap = lambda u: u,
-    backward: jax.tree_util.Partial | None = None,
-) -> Rollout:
-    """Sum `score` and stack `record` over `steps` samples of each episode.
+) -> Episodes[Rollout]:
+    """The episodes, ready to run for `steps` samples.
 
-    `held` is the input before the start, and `extra` is anything else that `score` needs for each
-    episode. With `bound`, an episode stops where it is, and stops scoring, once `bound(x)` is
-    false or a signal is not finite. `backward` rewrites the cotangent of the loop's state.
+    `held` is the input before the start, and `extra` is anything else that the rules need for each
+    episode.
     """
     dtype = episodes.x0.dtype
-    policy = cast(policy, dtype)
+    policy, bound = cast(policy, dtype), rules.bound
     tells = external.exploration is not None
 
-    def begin(episode: Episode, held: Array, sensor: Array | Seeds | None) -> closed.LoopState:
-        return closed.begin(
-            plant.replace(params=episode.params), policy, episode.x0, held, _sensing(plant, sensor)
-        )
+    def begin(own: _Own) -> _Carry:
+        (episode, _, sensor), u = own, jnp.asarray(held, dtype).reshape(len(plant.inputs))
+        varied = plant.replace(params=episode.params)
+        first = closed.begin(varied, policy, episode.x0, u, _sensing(plant, sensor))
+        return first, u if tells else None, jnp.zeros((), dtype), jnp.array(True)
 
-    def step(
-        fixed: tuple[Episode, PyTree], carry: _Carry, now: ExternalInputs
-    ) -> tuple[_Carry, PyTree]:
-        (episode, extra), (before, last, total, alive) = fixed, carry
+    def step(own: _Own, carry: _Carry, now: ExternalInputs) -> tuple[_Carry, PyTree]:
+        (episode, extra, _), (before, last, total, alive) = own, carry
+        before = rules.at_state(before)
         reference = episode.reference if now.reference is None else now.reference
         taps = closed.Taps(
             _sensing(plant, now.sensor),
-            lambda u: _adding(now.exploration)(at_command(u)),
+            lambda u: _adding(now.exploration)(rules.at_command(u)),
             _adding(now.disturbance),
             _adding(now.process),
         )
-        after, sample = closed.step(
-            plant.replace(params=episode.params),
-            policy,
-            before,
-            taps,
-            reference=reference,
-            applied=last,
-        )
+        varied = plant.replace(params=episode.params)
+        after, sample = closed.step(varied, policy, before, taps, reference=reference, applied=last)
         moment = Transition(episode, extra, before, sample, after, reference, alive)
-        points = jnp.zeros((), dtype) if score is None else score(moment)
+        points = jnp.zeros((), dtype) if rules.score is None else rules.score(moment)
         if bound is not None:
             alive = alive & bound(after.plant.x) & jnp.isfinite(points + sample.u.sum())
             after = jax.tree.map(lambda new, old: jnp.where(alive, new, old), after, before)
             points = jnp.where(alive, points, 0)
         sent = sample.u if bound is None or last is None else jnp.where(alive, sample.u, last)
-        return (after, sent if tells else None, total + points, alive), record(moment)
+        return (after, sent if tells else None, total + points, alive), rules.record(moment)
 
-    batch = len(episodes.x0)
-    held = jnp.broadcast_to(jnp.asarray(held, dtype), (batch, len(plant.inputs)))
-    first = jax.vmap(begin)(episodes, held, jax.tree.map(lambda a: a[:, 0], external.sensor))
-    (last, _, total, ok), records = batch_scan(
-        step,
-        (episodes._replace(x0=None), extra),
-        (first, held if tells else None, jnp.zeros(batch, dtype), jnp.ones(batch, bool)),
-        external,
-        length=steps,
-        backward=backward,
+    def finish(own: _Own, carry: _Carry) -> Rollout:
+        last, _, total, alive = carry
+        return Rollout(rules.final(own[1], last.plant.x, total), alive, last.plant.x)
+
+    own = (episodes, extra, jax.tree.map(lambda a: a[:, 0], external.sensor))
+    return Episodes(begin, step, finish, own, external, steps)
+
+
+def rollout(
+    plant: Plant,
+    policy: Policy,
+    episodes: Episode,
+    external: ExternalInputs,
+    rules: Rules,
+    *,
+    steps: int,
+    held: Array,
+    extra: PyTree = None,
+) -> Rollout:
+    """Run `closed_loops`."""
+    loops = closed_loops(
+        plant, policy, episodes, external, rules, steps=steps, held=held, extra=extra
     )
-    return Rollout(last, total, ok, records)
+    outcome, records = loops.run()
+    return outcome._replace(records=records)
 
 
 def finite_and_bounded(x0: Array) -> Callable[[Array], Array]:

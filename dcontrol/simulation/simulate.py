@@ -23,7 +23,7 @@ from ..runtime.arrays import Array, ArrayLike, is_eager
 from ..runtime.jit import jit
 from ..runtime.precision import default_float, precise
 from ..runtime.registry import self_contained
-from .rollout import ExternalInputs, Transition, finite_and_bounded, noise, rollout
+from .rollout import ExternalInputs, Rules, Transition, finite_and_bounded, noise, rollout
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -87,17 +87,8 @@ def trajectories(
         kept = (now.alive & bound(x), now.alive, now.alive)
         return tuple(jnp.where(keep, a, jnp.nan) for keep, a in zip(kept, (x, u, y), strict=True))
 
-    result = rollout(
-        plant,
-        policy,
-        episodes,
-        external,
-        steps=steps,
-        held=held,
-        score=score,
-        record=record,
-        bound=bound,
-    )
+    rules = Rules(score, record, bound)
+    result = rollout(plant, policy, episodes, external, rules, steps=steps, held=held)
     x, u, y = result.records
     t = jnp.arange(steps + 1, dtype=x0.dtype) * plant.dt
     x = jnp.concatenate([x0[:, None], x], 1)

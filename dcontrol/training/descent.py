@@ -16,7 +16,7 @@ from ..runtime.arrays import Array, Scalar
 from ..runtime.jit import jit
 from ..runtime.trees import all_finite, chosen
 from .problem import TrainingProblem
-from .rollout_loss import Shaping, rollout_losses
+from .rollout_loss import Shaping, rollout_loss
 from .sampling import Batches
 from .stability_loss import StabilityTargets, stability_loss
 
@@ -103,12 +103,12 @@ def descend(
     def controlling(numbers: Parametrization, batch: Batches, count: Array) -> tuple[Array, PyTree]:
         policy = eqx.combine(numbers, fixed).assembled()
         key = jax.random.fold_in(jax.random.key(seed), count)
-        each, ok = rollout_losses(problem, policy, batch, key, shaping)
+        summed, ok = rollout_loss(problem, policy, batch, key, shaping)
         unstable = zero
         if targets is not None:
             unstable = stability_loss(problem.task, problem.runnable(policy), targets, batch, count)
         # Summed, so that each episode's cotangent has the size that its clipping expects.
-        total = each.sum() + tuning.BATCH * (unstable + problem.user_loss(policy))
+        total = summed + tuning.BATCH * (unstable + problem.user_loss(policy))
         return total, (unstable, (~ok).sum())
 
     def step(carry: PyTree, row: tuple[Batches, Array]) -> tuple[PyTree, Summary]:

@@ -2,15 +2,18 @@
 
 from typing import NamedTuple
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
+from jaxtyping import PyTree
 
 from .. import tuning
 from ..model.policy import Policy, core_of, with_core
 from ..model.task import Episode
 from ..runtime import devices
 from ..runtime.arrays import Array, Scalar
-from ..simulation.rollout import ExternalInputs, Transition, noise, rollout
+from ..simulation.loop import LoopState
+from ..simulation.rollout import ExternalInputs, Rollout, Rules, Transition, closed_loops, noise
 from .problem import Target, TrainingProblem
 from .sampling import Batches
 
@@ -29,45 +32,53 @@ def _finite(cotangent: Array) -> Array:
 
 
 @jax.custom_vjp
-def _guarded(u: tuple[Array, ...]) -> tuple[Array, ...]:
+def _guarded(u: Array) -> Array:
     """The identity, which keeps a NaN in one episode's plant out of the policy's gradient."""
     return u
 
 
-_guarded.defvjp(lambda u: (u, None), lambda _, cotangent: (jax.tree.map(_finite, cotangent),))
+_guarded.defvjp(lambda u: (u, None), lambda _, cotangent: (_finite(cotangent),))
 
 
-def _clipped(weights: Array, discount: Array, carry: list[list[Array]]) -> list[list[Array]]:
-    """Discount an episode's cotangent, and scale it down once its weighted norm has grown large.
+@jax.custom_vjp
+def _clipped(weights: Array, discount: Scalar, floats: list[Array]) -> list[Array]:
+    """The identity on the loop's state, whose first array is x. Its cotangent is discounted, and
+    scaled down once its weighted norm has grown large.
 
     Gradients through an unstable stretch grow exponentially, and the few episodes that have one
-    would drown all others. The last two leaves, the running cost and its flag, pass unchanged.
+    would drown all others.
     """
-    x = [_finite(part) for part in carry[0]]
-    if len(x) == 1:
-        size = jnp.sum(x[0] ** 2 * weights)
-    else:
-        size = sum(part**2 * weights[i] for i, part in enumerate(x))
+    return floats
+
+
+def _clipped_back(settings: tuple[Array, Scalar], cotangents: list[Array]) -> PyTree:
+    (weights, discount), finite = settings, list(map(_finite, cotangents))
+    size = jnp.sum(finite[0] ** 2 * weights)
     factor = jnp.minimum(discount, tuning.LARGEST_COTANGENT * jax.lax.rsqrt(size + 1e-30))
-    return [[_finite(part) * factor for part in parts] for parts in carry[:-2]] + carry[-2:]
+    return None, None, [part * factor for part in finite]
 
 
-def rollout_losses(
+_clipped.defvjp(lambda weights, discount, floats: (floats, (weights, discount)), _clipped_back)
+
+
+def rollout_loss(
     problem: TrainingProblem, policy: Policy, batch: Batches, key: jax.Array, shaping: Shaping
 ) -> tuple[Array, Array]:
-    """The loss of each episode, in units of the typical cost; and which did not diverge."""
+    """The episodes' summed loss, in units of the typical cost; and which did not diverge."""
     task, leaky = problem.task, with_core(policy, core_of(policy).with_leak(shaping.leak))
     external = noise(task.plant, key, len(batch.episodes.x0), task.horizon, problem.dtype)
     shared = (problem, problem.runnable(leaky, reverse=True), shaping)
-    return devices.sharded(_losses, shared, batch.episodes, batch.targets, external)
+    total, ends = devices.summed(_summed, shared, 1.0, batch.episodes, batch.targets, external)
+    return total, ends.ok
 
 
-def _losses(
+def _summed(
     shared: tuple[TrainingProblem, Policy, Shaping],
+    shares: Array,
     episodes: Episode,
     targets: Target,
     external: ExternalInputs,
-) -> tuple[Array, Array]:
+) -> tuple[Array, Rollout]:
     problem, policy, shaping = shared
     task = problem.task
 
@@ -76,24 +87,23 @@ def _losses(
         weight = shaping.settling * shaping.cost / task.horizon
         return problem.score(now) + weight * jnp.log(1 + away / tuning.SETTLING_RADIUS**2)
 
+    def final(target: Target, x: Array, cost: Array) -> Array:
+        error, knee, most = problem.error(x, target), tuning.TERMINAL_KNEE, tuning.EPISODE_KNEE
+        to_go = error @ problem.to_go @ error / shaping.cost
+        total = cost / shaping.cost + knee * jnp.log1p(to_go / knee)
+        return jnp.where(total > most, most * (1 + jnp.log(jnp.maximum(total, most) / most)), total)
+
     # Near the goal the true cotangent is 2 P x, so it is measured by P.
     weights = problem.x_scale**2 / (1 + jnp.diag(problem.to_go) / shaping.cost)
-    result = rollout(
-        task.plant,
-        policy,
-        episodes,
-        external,
-        steps=task.horizon,
-        held=task.goal.u,
-        score=score,
-        extra=targets,
-        bound=problem.in_range,
-        at_command=lambda u: jnp.stack(_guarded(tuple(u))),
-        backward=jax.tree_util.Partial(_clipped, weights, shaping.discount),
+
+    def at_state(state: LoopState) -> LoopState:
+        floats, others = eqx.partition(state, eqx.is_inexact_array)
+        leaves, structure = jax.tree.flatten(floats)
+        return eqx.combine(structure.unflatten(_clipped(weights, shaping.discount, leaves)), others)
+
+    rules = Rules(
+        score, bound=problem.in_range, final=final, at_state=at_state, at_command=_guarded
     )
-    error = jax.vmap(problem.error)(result.last.plant.x, targets)
-    to_go = jnp.einsum("bi,ij,bj->b", error, problem.to_go, error) / shaping.cost
-    knee, most = tuning.TERMINAL_KNEE, tuning.EPISODE_KNEE
-    total = result.total / shaping.cost + knee * jnp.log1p(to_go / knee)
-    total = jnp.where(total > most, most * (1 + jnp.log(jnp.maximum(total, most) / most)), total)
-    return total, result.ok
+    settings = {"steps": task.horizon, "held": task.goal.u, "extra": targets}
+    loops = closed_loops(task.plant, policy, episodes, external, rules, **settings)
+    return loops.weighted_sum(shares)

@@ -26,7 +26,7 @@ from ..runtime.arrays import ArrayLike, cast
 from ..runtime.precision import default_float
 from ..runtime.user_code.function import UserFunction
 from ..simulation.evaluate import judge
-from ..simulation.program import compile
+from ..simulation.program import compile, may_share
 from .checkpoints import Checkpoints
 from .problem import fits_float32, problem_for
 from .run import Run
@@ -125,6 +125,7 @@ class Session:
         """A new search, with JAX in the precision that it needs."""
         design, options = self._design, self._options
         program = compile(self._task, start.policy)
+        side_by_side = may_share(program.task, as_policy(start.policy, program.task.plant))
         problem = problem_for(program.task, design, self._seed, options.stabilize)
         problem = dataclasses.replace(
             problem,
@@ -136,7 +137,7 @@ class Session:
         )
         wide = default_float() == np.float64 or not fits_float32(problem, design.pace)
         with jax.enable_x64(wide):
-            shared = (design, self._check, self.checkpoints, program.side_by_side, estimated)
+            shared = (design, self._check, self.checkpoints, side_by_side, estimated)
             context = Context(cast(problem, default_float()), *shared)
             try:
                 yield Search(context, self._seed, options.effort, report)

@@ -15,7 +15,7 @@ from ..runtime.jit import jit
 from ..runtime.trees import take
 from ..simulation.evaluate import settled
 from ..simulation.program import stage_cost
-from ..simulation.rollout import Transition, noise, rollout
+from ..simulation.rollout import Rules, Transition, noise, rollout
 from . import sampling
 from .problem import TrainingProblem
 from .sampling import Batches, Draws
@@ -57,12 +57,10 @@ def validate(
         problem.runnable(policy),
         episodes,
         external._replace(exploration=exploration),
+        Rules(problem.score, record, problem.in_range),
         steps=steps,
         held=task.goal.u,
-        score=problem.score,
-        record=record,
         extra=targets,
-        bound=problem.in_range,
     )
     x, u, cost, alive, own = result.records
     x, ok = jnp.concatenate([episodes.x0[:, None], x], 1), result.ok[:count]

@@ -23,7 +23,7 @@ from ...runtime.arrays import Array, ArrayLike
 from ...runtime.jit import jit
 from ...runtime.progress import Show, progress_bar
 from ...simulation.calibrate import TOLERANCE, calibrated
-from ...simulation.rollout import ExternalInputs, finite_and_bounded, rollout
+from ...simulation.rollout import ExternalInputs, Rules, finite_and_bounded, rollout
 from ..linearization import reachable
 from ..margins.judge import Place, margins
 from ..margins.linear_loop import LinearLoop
@@ -109,12 +109,11 @@ def _outcomes(
         policy,
         Episode(starts, {}, None),
         ExternalInputs(),
+        Rules(lambda now: distance(now.before.plant.x), bound=finite_and_bounded(starts)),
         steps=steps,
         held=steady.u,
-        score=lambda now: distance(now.before.plant.x),
-        bound=finite_and_bounded(starts),
     )
-    last = jax.vmap(distance, (0, None))(result.last.plant.x, ripple)
+    last = jax.vmap(distance, (0, None))(result.x, ripple)
     lost = ~result.ok | (last > 1e6 * jax.vmap(distance)(starts) + 1e6 * ripple @ P @ ripple)
     return jnp.stack([result.ok & (last <= 1e-6 * result.total / steps), lost], 1)
 

@@ -19,7 +19,7 @@ from ...runtime.arrays import Array, cast
 from ...runtime.jit import jit
 from ...runtime.precision import default_float
 from ...runtime.trees import changed, take
-from ...simulation.rollout import noise, rollout
+from ...simulation.rollout import Rules, noise, rollout
 from ...solvers.stochastic import minimise
 from ..network import Trunk
 from .extractor import FeatureExtractor
@@ -124,9 +124,9 @@ def _visited(task: Task, policy: Policy, episodes: Episode, exploration: Array) 
         policy,
         episodes,
         external._replace(exploration=exploration),
+        Rules(record=lambda now: now.before.plant.x),
         steps=task.horizon,
         held=task.goal.u,
-        record=lambda now: now.before.plant.x,
     ).records
 
 

@@ -1,0 +1,1 @@
+"""A graph as C99 in float32."""

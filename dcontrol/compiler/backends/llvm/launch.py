@@ -1,0 +1,97 @@
+"""Compile a batched graph, and choose how its batch is cut into lanes, chunks and threads.
+
+The cut depends on the graph, the batch and the processor's vectors, never on the number of threads.
+"""
+
+import functools
+from typing import NamedTuple
+
+import numpy as np
+
+from ....runtime import cores
+from ...graph import FREE, Batched, Body, bodies
+from ...operations import OPERATIONS
+from . import machine
+from .machine import Target
+from .module import module
+from .runtime import TABLE
+
+_MOST_CHUNKS = 256
+_MOST_PARTIAL_BYTES = 2**26
+_WORTH_A_THREAD = 200_000
+"""About how many instructions take as long as waking a thread."""
+
+_PASSES = 8
+"""A guess at how often a `while` loop runs."""
+
+
+class Launch(NamedTuple):
+    """The attributes of a call to the handler: object code, and the `%Request` of `runtime.ll`."""
+
+    code: bytes
+    request: np.ndarray
+
+
+def work(body: Body) -> int:
+    """About how many additions take as long as the body."""
+    total = 0
+    for node in body.nodes():
+        if node.op in OPERATIONS:
+            total += node.size * OPERATIONS[node.op].cost
+        elif node.op == "product":
+            total += node.size * node.args[0].shape[2]
+        elif node.op == "scan":
+            total += node.data.length * work(node.data.body)
+        elif node.op not in FREE:
+            total += node.size + (_PASSES if node.op == "while" else 1) * sum(
+                map(work, bodies(node))
+            )
+    return total
+
+
+def lanes_for(batched: Batched, batch: int, target: Target) -> int:
+    nodes = (*batched.episode.inputs, *batched.episode.outputs)
+    widest = max((node.dtype.itemsize for node in nodes if node.dtype.kind == "f"), default=4)
+    return min(MULT * target.vector_bytes // widest, 1 << (batch - 1).bit_length())
+
+
+import os
+
+MULT = int(os.environ.get("MULT", 1))
+
+
+@functools.lru_cache(maxsize=64)
+def _compiled(key: "_Keyed") -> bytes:
+    return machine.object_code(*key.take())
+
+
+class _Keyed:
+    """A module's text and target, which a cache compares by digest and need not keep."""
+
+    def __init__(self, text: str, target: Target) -> None:
+        self.digest, self._source = machine.digest(text, target), [(text, target)]
+
+    def take(self) -> tuple[str, Target]:
+        return self._source.pop()
+
+    def __hash__(self) -> int:
+        return hash(self.digest)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Keyed) and other.digest == self.digest
+
+
+def launch(batched: Batched, batch: int) -> Launch:
+    target = machine.host()
+    lanes = lanes_for(batched, batch, target)
+    text, scratch, partial = module(batched, lanes, target)
+    keyed = _Keyed(text, target)
+    code, key = _compiled(keyed), int.from_bytes(keyed.digest[:8], signed=True) or 1
+    TABLE.load(key, code)
+    tiles = -(-batch // lanes)
+    roots = (*batched.episode.outputs, *filter(None, [batched.token]))
+    total = tiles * work(Body(batched.episode.inputs, roots))
+    most = min(_MOST_CHUNKS, _MOST_PARTIAL_BYTES // (partial or 1), total // (_WORTH_A_THREAD // 8))
+    each = -(-tiles // max(1, min(tiles, most)))
+    helpers = min(cores.COUNT - 1, -(-tiles // each) - 1, total // _WORTH_A_THREAD)
+    return Launch(code, np.array([key, batch, each * lanes, helpers, scratch, partial], np.int64))

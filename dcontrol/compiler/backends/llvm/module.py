@@ -1,0 +1,117 @@
+"""A batched graph as a module of two functions, which `runtime.ll` calls.
+
+`chunk` runs the episodes from `first` up to `end`, a tile of lanes at a time. `finish` adds the
+chunks' partial sums, and computes the summary from them.
+"""
+
+from typing import NamedTuple
+
+from ...graph import Batched, Body, Node
+from ...operations import BOOL
+from .code import LONG, Index, Value, constant, lane_numbers, long
+from .control import control
+from .frame import Context, Frame, Held
+from .lanes import transfer
+from .machine import Target
+from .memory import Memory, View
+from .totals import Totals
+from .varying import Analysis
+
+_POINTERS = "ptr %args, ptr %results, ptr noalias align 64 %scratch, ptr align 64 %partial"
+_ATTRIBUTES = (
+    'attributes #0 = { nounwind "min-legal-vector-width"="512" "probe-stack"="inline-asm" }'
+)
+
+
+class Module(NamedTuple):
+    """The text, and the bytes that a thread needs for scratch space and a chunk for its sums."""
+
+    text: str
+    scratch: int
+    partial: int
+
+
+def module(batched: Batched, lanes: int, target: Target) -> Module:
+    totals, functions, declarations, scratch = Totals(batched, lanes), [], {}, 0
+    for name, write, numbers, count in (
+        ("chunk", _chunk, "i64 %first, i64 %end", lanes),
+        ("finish", _finish, "i64 %chunks", 1),
+    ):
+        memory = Memory(target)
+        write(Context(memory, count, Analysis(), control, totals.add), batched, totals)
+        memory.code.lines.append("ret void")
+        buffers, size = memory.layout()
+        functions.append(memory.code.function(f"void @{name}({_POINTERS}, {numbers})", buffers))
+        declarations, scratch = declarations | memory.code.declarations, max(scratch, size)
+    return Module(
+        "\n".join([*declarations.values(), *functions, _ATTRIBUTES]), scratch, totals.size
+    )
+
+
+def _buffer(memory: Memory, table: str, i: int, like: Node) -> View:
+    """The data of an `XLA_FFI_Buffer`, which is its fourth word."""
+    code = memory.code
+    buffer = code.pure(f"load ptr, ptr {code.pure(f'getelementptr ptr, ptr {table}, i64 {i}')}")
+    data = code.pure(f"load ptr, ptr {code.pure(f'getelementptr ptr, ptr {buffer}, i64 3')}")
+    return View.dense(data, like.dtype, 1, like.shape)
+
+
+def _chunk(context: Context, batched: Batched, totals: Totals) -> None:
+    memory, code, lanes = context.memory, context.memory.code, context.lanes
+    inputs, outputs = batched.episode.inputs, batched.episode.outputs
+    body = Body(inputs, (*outputs, *filter(None, [batched.token])))
+    needed = {*outputs, *(arg for node in body.nodes() for arg in node.args)}
+    first, last = Value("%first", LONG), code.times(Value("%end", LONG), 1, -1)
+
+    def given(i: int, node: Node, start: Index) -> Held:
+        own = batched.own[i]
+        if node not in needed:
+            return View.dense("poison", node.dtype, lanes if own else 1, node.shape)
+        view = _buffer(memory, "%args", i, node)
+        if own and lanes == 1:
+            view = memory.shifted(view, start, node.size)
+        elif own:
+            rows, view = view, memory.allocate(node.shape, node.dtype, lanes)
+            transfer(memory, view, rows, start, last, to_rows=False)
+            if i >= len(inputs) - batched.seeds:
+                _silence(memory, view, code.binary("sub", long(last), long(start)))
+        return view if node.shape else memory.load(view)
+
+    def tile(k: Index, _: object) -> None:
+        start = code.times(k, lanes, first)
+        results = [_buffer(memory, "%results", i, node) for i, node in enumerate(outputs)]
+        if lanes == 1:
+            results = [memory.shifted(view, start, view.size) for view in results]
+        homes = dict(zip(outputs, results, strict=True)) if lanes == 1 else {}
+        frame = Frame(context, body, [given(i, n, start) for i, n in enumerate(inputs)], homes)
+        for node, rows in zip(outputs, results, strict=True):
+            if lanes == 1:
+                frame.put(node, rows)
+            elif node.size:
+                view = frame.view(node)
+                if view.lanes != lanes or not view.is_dense:
+                    frame.put(node, view := memory.allocate(node.shape, node.dtype, lanes))
+                transfer(memory, view, rows, start, last, to_rows=True)
+
+    totals.begin(memory)
+    count = code.binary("udiv", code.binary("sub", long(last), first), long(lanes))
+    code.loop(code.times(count, 1, 1), tile)
+    totals.end(memory)
+
+
+def _silence(memory: Memory, view: View, last: Value) -> None:
+    """Zero the lanes past `last`."""
+    numbers = Value(lane_numbers(range(view.lanes), "i64"), LONG, view.lanes)
+    real, zero = memory.code.binary("icmp sle", numbers, last, BOOL), constant(0, view.dtype)
+    memory.each(
+        [view],
+        lambda at, _: memory.store(at[0], memory.code.select(real, memory.load(at[0]), zero)),
+    )
+
+
+def _finish(context: Context, batched: Batched, totals: Totals) -> None:
+    memory, summary = context.memory, batched.summary
+    totals.gather(memory, Value("%chunks", LONG))
+    frame = Frame(context, summary, [totals.view(i) for i in range(len(summary.inputs))])
+    for i, node in enumerate(summary.outputs, len(batched.episode.outputs)):
+        frame.put(node, _buffer(memory, "%results", i, node))

@@ -1,0 +1,1 @@
+"""A batch of episodes as one kernel, with its derivatives."""

@@ -1,0 +1,166 @@
+"""Run a batch of episodes: `vmap` of `scan`, as one kernel where it can be."""
+
+from collections.abc import Callable, Sequence
+from typing import Generic, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.custom_derivatives import SymbolicZero
+from jax.extend.core import ClosedJaxpr, Jaxpr, Primitive, jaxprs_in_params
+from jaxtyping import PyTree
+
+from ..kernel import is_float, kernel_p
+from .hoisting import hoisted
+from .kernels import Backward, Forward
+from .stages import Stage, Stages
+
+Own = TypeVar("Own")
+Carry = TypeVar("Carry")
+X = TypeVar("X")
+Outcome = TypeVar("Outcome")
+
+
+class Episodes(Generic[Outcome]):
+    """For each row of `own` and `xs`: `begin`, then `step` for each of `length` times, then `finish`.
+
+    `xs` has time as its second axis. What the functions close over is shared by the batch.
+    """
+
+    def __init__(
+        self,
+        begin: Callable[[Own], Carry],
+        step: Callable[[Own, Carry, X], tuple[Carry, PyTree]],
+        finish: Callable[[Own, Carry], Outcome],
+        own: Own,
+        xs: X,
+        length: int,
+    ) -> None:
+        def one(tree: PyTree, axes: int) -> PyTree:
+            return jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape[axes:], a.dtype), tree)
+
+        mine, rows = jax.tree.leaves(own), jax.tree.leaves(xs)
+        first, carry = jax.make_jaxpr(begin, return_shape=True)(one(own, 1))
+        each, (_, record) = jax.make_jaxpr(step, return_shape=True)(
+            one(own, 1), one(carry, 0), one(xs, 2)
+        )
+        last, outcome = jax.make_jaxpr(finish, return_shape=True)(one(own, 1), one(carry, 0))
+        self._structure = jax.tree.structure((outcome, record))
+        self._obstacle = next(filter(None, (_obstacle(c.jaxpr) for c in (first, each, last))), None)
+        fixed, stages = list(mine), []
+        for closed in (first, each, last):
+            jaxpr, shared = (closed, []) if self._obstacle else hoisted(closed)
+            fixed += [
+                a
+                for a in {id(a): a for a in shared}.values()
+                if not any(a is b for b in fixed[len(mine) :])
+            ]
+            places = {id(a): i for i, a in enumerate(fixed)}
+            stages.append(Stage(jaxpr, (*(places[id(a)] for a in shared), *range(len(mine)))))
+        flags = [i < len(mine) for i in range(len(fixed))] + [True] * len(rows)
+        self._args = [*fixed, *rows]
+        avals = [jax.typeof(a) for a in self._args]
+        self._kernel = Forward(Stages(*stages, len(fixed), length), avals, flags, len(mine[0]))
+
+    def run(self) -> tuple[Outcome, PyTree]:
+        """The outcomes, and the records with time as their second axis."""
+        kernel = self._kernel.plain if self._obstacle else self._kernel
+        return self._structure.unflatten(kernel(*self._args))
+
+    def weighted_sum(self, weights: Array | np.ndarray) -> tuple[Array, Outcome]:
+        """The weighted sum of the outcomes' first leaf, and the outcomes with no derivative.
+
+        The sum and its gradient take one pass forwards and one backwards, with nothing stored
+        beyond a thread's own episodes.
+        """
+        forward = self._kernel
+
+        def summed(weights: Array, results: Sequence[Array]) -> tuple[Array, list[Array]]:
+            return jnp.sum(weights * results[0]), jax.lax.stop_gradient(list(results))
+
+        @jax.custom_jvp
+        def total(weights: Array, *args: Array) -> tuple[Array, list[Array]]:
+            return summed(weights, forward(*args))
+
+        def jvp(primals: Sequence[Array], tangents: Sequence[Array]) -> tuple[PyTree, PyTree]:
+            (weights, *args), changes = primals, tangents[1:]
+            moving = [
+                i
+                for i, t in enumerate(changes)
+                if not isinstance(t, SymbolicZero) and is_float(args[i])
+            ]
+            if not _has_reverse_mode(forward):
+                return jax.jvp(
+                    lambda *a: summed(weights, forward.plain(*a)), args, list(map(_dense, changes))
+                )
+            backward = Backward(forward, moving, [0])
+            outcomes, gradients = backward.split(backward(*args, weights))
+            value, outcomes = summed(weights, outcomes)
+            terms = (
+                jnp.sum(g * changes[i]).astype(value.dtype)
+                for i, g in zip(moving, gradients, strict=True)
+            )
+            zeros = [SymbolicZero(jax.typeof(a).to_tangent_aval()) for a in outcomes]
+            return (value, outcomes), (sum(terms, jnp.zeros_like(value)), zeros)
+
+        total.defjvp(jvp, symbolic_zeros=True)
+        weights = jax.lax.stop_gradient(jnp.asarray(weights, forward.results[0].dtype))
+        value, outcomes = (
+            summed(weights, forward.plain(*self._args))
+            if self._obstacle
+            else total(weights, *self._args)
+        )
+        return value, self._structure.unflatten(outcomes)[0]
+
+    def obstacle(self) -> str | None:
+        """Why XLA runs these episodes, if it does."""
+        if self._obstacle:
+            return self._obstacle
+        found = self._kernel.graph_or_obstacle()
+        return found if isinstance(found, str) else None
+
+
+def _dense(tangent: Array | SymbolicZero) -> Array | np.ndarray:
+    return np.zeros(tangent.shape, tangent.dtype) if isinstance(tangent, SymbolicZero) else tangent
+
+
+def _has_reverse_mode(forward: Forward) -> bool:
+    """A `while` loop has none, unless it is inside a function with its own derivative rule."""
+
+    def loops(jaxpr: Jaxpr | ClosedJaxpr) -> bool:
+        return any(
+            e.primitive.name == "while"
+            or (
+                not e.primitive.name.startswith("custom_")
+                and any(map(loops, jaxprs_in_params(e.params)))
+            )
+            for e in jaxpr.eqns
+        )
+
+    return not any(loops(stage.jaxpr) for stage in forward.stages[:3])
+
+
+def _obstacle(jaxpr: Jaxpr) -> str | None:
+    """What must run under plain `vmap`, just as it was written.
+
+    Equinox's operations, in diffrax, optimistix and lineax too, act on what is batched and what
+    is not. A callback or a print must not be moved or dropped.
+    """
+    if (device := jax.default_backend()) != "cpu":
+        return f"a {device.upper()}"
+    for equation in jaxpr.eqns:
+        if _is_foreign(equation.primitive):
+            return f"the operation `{equation.primitive.name}`"
+        for inner in jaxprs_in_params(equation.params):
+            if found := _obstacle(inner):
+                return found
+    return "an operation with an effect" if jaxpr.effects else None
+
+
+def _is_foreign(primitive: Primitive) -> bool:
+    """JAX does not record who made a primitive, but its rules were written in some package."""
+    rules = (primitive.impl, primitive.abstract_eval)
+    packages = {getattr(rule, "__module__", "jax").partition(".")[0] for rule in rules}
+    ours = primitive is kernel_p or packages <= {"jax", "functools"}
+    return "callback" in primitive.name or not ours
