@@ -6,7 +6,7 @@ the same computation in plain JAX. So do the derivatives that a kernel has no na
 
 import abc
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +15,9 @@ from jax.core import ShapedArray
 from jax.extend.core import ClosedJaxpr, Primitive
 from jax.interpreters import ad, batching, mlir
 
-from .graph import Batched, Unsupported
+from .builder import Graph
+from .graph import Batched, Node, Unsupported
+from .lowering.lower import layout_of
 
 Tangent = Array | ad.Zero
 Axes = Sequence[int | None]
@@ -84,6 +86,35 @@ class Kernel(abc.ABC):
 
         pairs = zip(args, axes, strict=True)
         return lax.map(one, [jnp.moveaxis(a, axis, 0) for a, axis in pairs if axis is not None])
+
+    def merged(
+        self,
+        args: Sequence[Array],
+        axes: Axes,
+        own: Sequence[bool],
+        wider: Callable[[Sequence[bool], int], "Kernel"],
+    ) -> Sequence[Array]:
+        """`vmapped` as one call of `wider(own, batch)`, with the mapped axis among the episodes."""
+        rows = list(zip(args, axes, own, strict=True))
+        size = next(a.shape[axis] for a, axis, _ in rows if axis is not None)
+
+        def merged(a: Array, axis: int | None, own: bool) -> Array:
+            if axis is None and not own:
+                return a
+            a = jnp.expand_dims(a, 0) if axis is None else jnp.moveaxis(a, axis, 0)
+            a = a if own else a[:, None]
+            a = jnp.broadcast_to(a, (size, self.batch, *a.shape[2:]))
+            return a.reshape(size * self.batch, *a.shape[2:])
+
+        kernel = wider([own or axis is not None for _, axis, own in rows], size * self.batch)
+        results = (kernel if size else kernel.plain)(*(merged(*row) for row in rows))
+        return [a.reshape(size, self.batch, *a.shape[1:]) for a in results]
+
+
+def inputs_of(graph: Graph, avals: Sequence[ShapedArray], own: Sequence[bool]) -> list[Node]:
+    """The inputs of one episode."""
+    layouts = zip(map(layout_of, avals), own, strict=True)
+    return [graph.input(shape[mine:], dtype) for (shape, dtype), mine in layouts]
 
 
 def is_float(aval: ShapedArray | Array) -> bool:

@@ -8,10 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.custom_derivatives import SymbolicZero
-from jax.extend.core import ClosedJaxpr, Jaxpr, Primitive, jaxprs_in_params
+from jax.extend.core import ClosedJaxpr, Jaxpr, jaxprs_in_params
 from jaxtyping import PyTree
 
-from ..kernel import is_float, kernel_p
+from ..jaxprs import obstacle
+from ..kernel import is_float
 from .hoisting import hoisted
 from .kernels import Backward, Forward
 from .stages import Stage, Stages
@@ -47,7 +48,7 @@ class Episodes(Generic[Outcome]):
         )
         last, outcome = jax.make_jaxpr(finish, return_shape=True)(one(own, 1), one(carry, 0))
         self._structure = jax.tree.structure((outcome, record))
-        self._obstacle = next(filter(None, (_obstacle(c.jaxpr) for c in (first, each, last))), None)
+        self._obstacle = next(filter(None, (obstacle(c.jaxpr) for c in (first, each, last))), None)
         fixed, stages = list(mine), []
         for closed in (first, each, last):
             jaxpr, shared = (closed, []) if self._obstacle else hoisted(closed)
@@ -139,28 +140,3 @@ def _has_reverse_mode(forward: Forward) -> bool:
         )
 
     return not any(loops(stage.jaxpr) for stage in forward.stages[:3])
-
-
-def _obstacle(jaxpr: Jaxpr) -> str | None:
-    """What must run under plain `vmap`, just as it was written.
-
-    Equinox's operations, in diffrax, optimistix and lineax too, act on what is batched and what
-    is not. A callback or a print must not be moved or dropped.
-    """
-    if (device := jax.default_backend()) != "cpu":
-        return f"a {device.upper()}"
-    for equation in jaxpr.eqns:
-        if _is_foreign(equation.primitive):
-            return f"the operation `{equation.primitive.name}`"
-        for inner in jaxprs_in_params(equation.params):
-            if found := _obstacle(inner):
-                return found
-    return "an operation with an effect" if jaxpr.effects else None
-
-
-def _is_foreign(primitive: Primitive) -> bool:
-    """JAX does not record who made a primitive, but its rules were written in some package."""
-    rules = (primitive.impl, primitive.abstract_eval)
-    packages = {getattr(rule, "__module__", "jax").partition(".")[0] for rule in rules}
-    ours = primitive is kernel_p or packages <= {"jax", "functools"}
-    return "callback" in primitive.name or not ours

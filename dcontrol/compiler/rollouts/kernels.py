@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 
 import jax
-import jax.numpy as jnp
 from jax import Array
 from jax.core import ShapedArray
 from jax.interpreters import ad
@@ -11,20 +10,13 @@ from jax.interpreters import ad
 from .. import control
 from ..builder import Graph
 from ..graph import Batched, Body, Node, Unsupported
-from ..kernel import Axes, Kernel, Tangent, is_float, moving_part, plain_jvp, replaced
-from ..lowering.lower import Lowering, layout_of
+from ..kernel import Axes, Kernel, Tangent, inputs_of, is_float, moving_part, plain_jvp, replaced
+from ..lowering.lower import Lowering
 from .adjoint import Adjoint
 from .stages import Stages
 
 _FEW = 64
 """Under `vmap`, fewer episodes than this get their own copies of what is mapped."""
-
-
-def _inputs(graph: Graph, avals: Sequence[ShapedArray], own: Sequence[bool]) -> list[Node]:
-    layouts = map(layout_of, avals)
-    return [
-        graph.input(shape[mine:], dtype) for (shape, dtype), mine in zip(layouts, own, strict=True)
-    ]
 
 
 class Forward(Kernel):
@@ -47,7 +39,7 @@ class Forward(Kernel):
 
     def graph(self) -> Batched:
         stages, graph = self.stages, Graph()
-        inputs, call = _inputs(graph, self.args, self.own), Lowering(graph).call
+        inputs, call = inputs_of(graph, self.args, self.own), Lowering(graph).call
         fixed, xs = inputs[: stages.fixed], inputs[stages.fixed :]
 
         def step(index: Node, carry: list[Node]) -> tuple[list[Node], list[Node]]:
@@ -72,24 +64,13 @@ class Forward(Kernel):
         rows = list(zip(args, axes, self.own, strict=True))
         if self.batch >= _FEW and any(axis is not None and not own for _, axis, own in rows):
             return super().vmapped(args, axes)
-        size = next(a.shape[axis] for a, axis, _ in rows if axis is not None)
 
-        def merged(a: Array, axis: int | None, own: bool) -> Array:
-            if axis is None and not own:
-                return a
-            a = a[None] if axis is None else jnp.moveaxis(a, axis, 0)
-            a = a if own else a[:, None]
-            return jnp.broadcast_to(a, (size, self.batch, *a.shape[2:])).reshape(
-                size * self.batch, *a.shape[2:]
-            )
+        def wider(own: Sequence[bool], batch: int) -> Forward:
+            pairs = zip(self.args, self.own, own, strict=True)
+            avals = [ShapedArray((batch,) * new + a.shape[old:], a.dtype) for a, old, new in pairs]
+            return Forward(self.stages, avals, own, batch)
 
-        args, own = (
-            [merged(*row) for row in rows],
-            [own or axis is not None for _, axis, own in rows],
-        )
-        kernel = Forward(self.stages, [jax.typeof(a) for a in args], own, size * self.batch)
-        results = kernel(*args) if size else kernel.plain(*args)
-        return [a.reshape(size, self.batch, *a.shape[1:]) for a in results]
+        return self.merged(args, axes, self.own, wider)
 
 
 class _Tangent(Kernel):
@@ -157,7 +138,7 @@ class Backward(Kernel):
 
     def graph(self) -> Batched:
         graph, own = Graph(), self._forward.own
-        inputs = _inputs(graph, self.args, own + (True,) * len(self._seeded))
+        inputs = inputs_of(graph, self.args, own + (True,) * len(self._seeded))
         return Adjoint(
             self._forward.stages, inputs, own, self._moving, self._seeded, graph
         ).batched()
