@@ -9,7 +9,7 @@ import jax
 import jinja2
 import numpy as np
 
-from ..compiler.c_operations import literal
+from ..compiler.backends.c.expressions import literal
 from ..errors import InputError
 from ..io.atomic import write_together
 from ..model.plant import Plant

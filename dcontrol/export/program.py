@@ -7,13 +7,15 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.core import ShapedArray
 from jaxtyping import PyTree
 
-from ..compiler.c import Output, Writer
-from ..compiler.c_operations import PAIR, c_type, library
-from ..compiler.compensation import compensated
-from ..compiler.constants import refined
-from ..compiler.expand import Expansion
+from ..compiler.backends.c.compensation import compensated
+from ..compiler.backends.c.constants import refined
+from ..compiler.backends.c.expressions import PAIR, c_type, library
+from ..compiler.backends.c.fixed import FixedValues
+from ..compiler.backends.c.straight_line import StraightLine
+from ..compiler.backends.c.writer import Output, Writer
 from ..compiler.graph import Node, in_order
 from ..errors import InputError
 from ..model.faults import control_law
@@ -97,8 +99,7 @@ def _parts(argument: Node) -> Sequence[Node]:
     return argument.args or [argument]
 
 
-def _lowered(exported: Exported, dtype: type) -> _Lowered:
-    lowering = Expansion()
+def _lowered(exported: Exported, dtype: type, lowering: StraightLine) -> _Lowered:
     y, u = (
         jax.ShapeDtypeStruct((len(names),), dtype) for names in (exported.outputs, exported.inputs)
     )
@@ -106,7 +107,7 @@ def _lowered(exported: Exported, dtype: type) -> _Lowered:
     names: dict[Node, str] = {}
 
     def argument(name: str, like: jax.ShapeDtypeStruct) -> Node:
-        node = lowering.input(like.shape, like.dtype)
+        node = lowering.argument(ShapedArray(like.shape, like.dtype))
         names.update({p: name if p.shape else f"{name}[{i}]" for i, p in enumerate(_parts(node))})
         return node
 
@@ -132,19 +133,21 @@ def _live(held: Sequence[Node], steps: Sequence[Sequence[Node]]) -> list[int]:
 
 
 def program(exported: Exported) -> CFunctions:
-    finest = finest_precision(exported)
+    finest, fixed = finest_precision(exported), FixedValues()
     with jax.enable_x64(finest is np.float64):
-        twins = _lowered(exported, finest).results
+        twins = _lowered(exported, finest, StraightLine(fixed)).results
     with jax.enable_x64(False):
-        names, held, results = _lowered(exported, np.float32)
+        lowering = StraightLine(fixed)
+        names, held, results = _lowered(exported, np.float32, lowering)
         live = _live(held, results[1:])
         # Each body's results: the live state, and for a step the input.
         picks = [live, *[[*live, -1]] * (len(results) - 1)]
-        chosen = (
+        single, double = (
             [nodes[i] for nodes, pick in zip(graph, picks, strict=True) for i in pick]
             for graph in (results, twins)
         )
-        nodes = iter(refined(*chosen))
+        lowering.check(single)
+        nodes = iter(refined(single, double, fixed))
         bodies = [{i: next(nodes) for i in pick} for pick in picks]
 
         paired = compensated(

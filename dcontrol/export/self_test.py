@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..compiler.c_operations import table
+from ..compiler.backends.c.expressions import table
 from ..runtime.jit import jit
 from .interface import Exported
 from .program import finest_precision, first_memory, limited_step

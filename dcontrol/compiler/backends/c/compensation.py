@@ -12,22 +12,24 @@ import numpy as np
 import scipy.sparse
 import scipy.sparse.csgraph
 
-from . import layout
-from .c_operations import PAIR_OPERATIONS
+from ...graph import Node, in_order
+from ...operations import OPERATIONS
 from .constants import words
-from .graph import Node, in_order
+from .expressions import PAIR_OPERATIONS
 
-_ROUNDING = frozenset({"add", "sub", "mul", "div", "dot_general", "reduce_sum", "reduce_prod"})
-_CARRYING = _ROUNDING | PAIR_OPERATIONS | {"lookup", "reduce_max", "reduce_min"}
-_WHOLE_NUMBERS = frozenset({"floor", "ceil", "round", "sign", "convert_element_type"})
+_ROUNDING = frozenset({"add", "sub", "mul", "div", "product"})
+_WHOLE_NUMBERS = frozenset({"floor", "ceil", "round", "round_even", "sign", "convert"})
 
 Edges = Mapping[Node, Sequence[Node]]
 
 
 def _carries(node: Node) -> bool:
     """Whether the node can pass on the low words of its arguments."""
-    moves = layout.data_arguments(node.operation, len(node.args)) is not None
-    return node.kind != "apply" or node.operation in _CARRYING or moves
+    return node.op not in OPERATIONS or node.op in PAIR_OPERATIONS
+
+
+def _rounds(node: Node) -> bool:
+    return (node.data if node.op in ("reduce", "scatter") else node.op) in _ROUNDING
 
 
 def _reached(starts: Iterable[Node], edges: Edges) -> set[Node]:
@@ -46,7 +48,7 @@ def _on_cycles(edges: Edges) -> set[Node]:
     ends = np.reshape([(number[a], number[b]) for a in edges for b in edges[a]], (-1, 2))
     matrix = scipy.sparse.coo_array((np.ones(len(ends)), ends.T.astype(int)), (len(number),) * 2)
     _, labels = scipy.sparse.csgraph.connected_components(matrix, connection="strong")
-    rounding = {labels[i] for node, i in number.items() if node.operation in _ROUNDING}
+    rounding = {labels[i] for node, i in number.items() if _rounds(node)}
     sizes = np.bincount(labels)
     return {node for node, i in number.items() if labels[i] in rounding and sizes[labels[i]] > 1}
 
@@ -54,7 +56,7 @@ def _on_cycles(edges: Edges) -> set[Node]:
 def compensated(updates: Edges) -> set[Node]:
     """The nodes to hold as pairs. `updates` has the nodes that can replace each state input."""
     everything = in_order([*updates, *(node for nodes in updates.values() for node in nodes)])
-    floats = dict.fromkeys(n for n in everything if n.dtype is None or n.dtype == np.float32)
+    floats = dict.fromkeys(n for n in everything if n.dtype == np.float32)
     if not floats:
         return set()
     sources = {
@@ -67,9 +69,9 @@ def compensated(updates: Edges) -> set[Node]:
             users[arg].append(node)
     cycles = _on_cycles(sources)
     # A network's layer would be costly in pairs, and its activations are rounded already.
-    nonlinear = (n for n in floats if not _carries(n) and n.operation not in _WHOLE_NUMBERS)
-    layers = {n for n in _reached(nonlinear, users) - cycles if n.operation == "dot_general"}
+    nonlinear = (n for n in floats if not _carries(n) and n.op not in _WHOLE_NUMBERS)
+    layers = {n for n in _reached(nonlinear, users) - cycles if n.op == "product"}
     needed = _reached(cycles, {n: [a for a in sources[n] if a not in layers] for n in floats})
     # A mere copy of a measurement has no low word.
-    inexact = (n for n in needed if n.operation in _ROUNDING or (not n.level and words(n)[1].any()))
+    inexact = (n for n in needed if _rounds(n) or (n.op == "constant" and words(n)[1].any()))
     return _reached(inexact, {n: [user for user in users[n] if user in needed] for n in floats})

@@ -8,103 +8,114 @@ side by side, and a constant is replaced only where both have the same one.
 
 from collections.abc import Sequence
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 
-from .graph import Graph, Node, in_order, neutral_partner
-from .xla import BatchEvaluator
+from ...builder import Graph, neutral_partner
+from ...graph import Node
+from ...operations import OPERATIONS
+from .fixed import FixedValues
 
 Twins = tuple[Node, Node | None]
 """A node of the float32 graph, and the float64 node in its place, if there is one."""
 
 
-def _form(node: Node) -> object:
-    return node.kind, node.operation or node.data, node.shape, len(node.args)
+def _have_one_form(node: Node, twin: Node) -> bool:
+    if (node.op, node.shape, len(node.args)) != (twin.op, twin.shape, len(twin.args)):
+        return False
+    if node.op == "join":
+        return all(map(np.array_equal, node.data, twin.data))
+    return node.data is twin.data or np.array_equal(node.data, twin.data)
 
 
 def _is_cast(node: Node) -> bool:
     """Whether the node only changes precision, which one graph may do where the other does not."""
-    return node.operation == "convert_element_type" and node.dtype.kind == node.args[0].dtype.kind
-
-
-def _arguments(node: Node, twin: Node | None) -> list[Twins]:
-    if not (node.level and node.args):
-        return []
-    while twin is not None and _is_cast(twin) and not _is_cast(node):
-        twin = twin.args[0]
-    if twin is not None and twin.level and _form(twin) == _form(node):
-        return list(zip(node.args, twin.args, strict=True))
-    return [(arg, twin if _is_cast(node) else None) for arg in node.args]
-
-
-def _sources(node: Node) -> set[bytes] | None:
-    """The floats that a constant is computed from, in float32. None if it depends on their type."""
-    nodes = in_order([node])
-    if any(n.operation in ("nextafter", "bitcast_convert_type") for n in nodes):
-        return None
-    floats = (n.data for n in nodes if n.kind == "constant" and n.dtype.kind == "f")
-    return {value.astype(np.float32).tobytes() for value in floats}
+    return node.op == "convert" and node.dtype.kind == node.args[0].dtype.kind
 
 
 class _Refinement:
-    def __init__(self, roots: Sequence[Twins]) -> None:
-        self._graph, self._single, self._double = Graph(), BatchEvaluator(1), BatchEvaluator(1)
+    def __init__(self, roots: Sequence[Twins], fixed: FixedValues) -> None:
+        self._graph, self._fixed = Graph(), fixed
         self._built: dict[Twins, Node] = {}
         # Below a difference in form, a node goes by the twin that another path finds for it.
         self._known: dict[Node, Node] = {}
         stack, seen = list(roots), set(roots)
         while stack:
             node, twin = stack.pop()
-            if twin is not None and node.level:
+            if twin is not None and node not in fixed:
                 self._known.setdefault(node, twin)
-                fresh = [pair for pair in _arguments(node, twin) if pair not in seen]
+                fresh = [pair for pair in self._arguments(node, twin) if pair not in seen]
                 seen.update(fresh)
                 stack += fresh
+
+    def _arguments(self, node: Node, twin: Node | None) -> list[Twins]:
+        if not node.args or node in self._fixed:
+            return []
+        while twin is not None and _is_cast(twin) and not _is_cast(node):
+            twin = twin.args[0]
+        if twin is not None and twin not in self._fixed and _have_one_form(node, twin):
+            return list(zip(node.args, twin.args, strict=True))
+        return [(arg, twin if _is_cast(node) else None) for arg in node.args]
 
     def build(self, root: Twins) -> Node:
         stack = [root]
         while stack:
             node, twin = pair = stack[-1]
-            args = [(a, b or self._known.get(a)) for a, b in _arguments(node, twin)]
+            if pair in self._built:
+                stack.pop()
+                continue
+            args = [(a, b or self._known.get(a)) for a, b in self._arguments(node, twin)]
             if missing := [arg for arg in args if arg not in self._built]:
-                stack += missing
-            elif stack.pop() not in self._built:
-                built = [self._built[arg] for arg in args]
-                self._built[pair] = self._varying(node, built) if node.level else self._fixed(*pair)
+                stack += missing[::-1]
+            elif node in self._fixed:
+                self._built[pair] = self._constant(self._value(node, twin), node.dtype)
+            else:
+                self._built[pair] = self._varying(node, [self._built[arg] for arg in args])
         return self._built[root]
 
     def _varying(self, node: Node, args: Sequence[Node]) -> Node:
-        if node.kind == "input":
+        if node.op == "input":
             return node
-        same = neutral_partner(node.operation, args)
+        if node.op in OPERATIONS:
+            args = [self._as_scalar(arg) for arg in args]
+        is_no_choice = node.op == "select" and args[1] is args[2]
+        same = args[1] if is_no_choice else neutral_partner(node.op, args)
         if same is not None and same.shape == node.shape:
             return same
-        return self._graph.node(node.kind, args, node.shape, node.dtype, node.data, node)
+        return self._graph.node(node.op, args, node.shape, node.dtype, node.data)
 
-    def _fixed(self, node: Node, twin: Node | None) -> Node:
-        if jnp.issubdtype(node.dtype, jax.dtypes.extended):
+    def _as_scalar(self, node: Node) -> Node:
+        """One element of a constant that has only one value. Else the node itself."""
+        if node.op != "constant" or not node.shape:
             return node
-        value = self._single.value(node)
+        first = np.array(node.data.flat[0])
+        is_uniform = node.data.tobytes() == first.tobytes() * node.size
+        return self._constant(first, node.dtype) if is_uniform else node
+
+    def _constant(self, value: np.ndarray, dtype: np.dtype) -> Node:
+        return self._graph.node("constant", (), value.shape, dtype, value)
+
+    def _value(self, node: Node, twin: Node | None) -> np.ndarray:
+        fixed, value = self._fixed, self._fixed.value(node)
         if node.dtype != np.float32:
-            return self._graph.constant(value, node.dtype)
+            return value
         value = value.astype(np.float64)
-        with np.errstate(over="ignore"), jax.enable_x64(True):
-            alike = twin is not None and not twin.level and twin.shape == node.shape
-            if twin is not None and alike and _sources(twin) == _sources(node) is not None:
-                exact = self._double.value(twin).astype(np.float64)
-                finite = np.isfinite(value) & np.isfinite(exact.astype(np.float32))
-                value = np.where(finite, exact, value)
-        return self._graph.node("constant", (), node.shape, node.dtype, value, value.tobytes())
+        if twin is None or twin not in fixed or twin.shape != node.shape:
+            return value
+        if fixed.sources(node) is None or fixed.sources(node) != fixed.sources(twin):
+            return value
+        exact = fixed.value(twin).astype(np.float64)
+        with np.errstate(over="ignore"):
+            finite = np.isfinite(value) & np.isfinite(exact.astype(np.float32))
+        return np.where(finite, exact, value)
 
 
-def refined(nodes: Sequence[Node], twins: Sequence[Node | None]) -> list[Node]:
+def refined(nodes: Sequence[Node], twins: Sequence[Node | None], fixed: FixedValues) -> list[Node]:
     """`nodes` on the same inputs, with all that is fixed folded into constants.
 
     The `data` of a float32 constant is then a float64 array.
     """
     roots = list(zip(nodes, twins, strict=True))
-    return list(map(_Refinement(roots).build, roots))
+    return list(map(_Refinement(roots, fixed).build, roots))
 
 
 def words(constant: Node) -> tuple[np.ndarray, np.ndarray]:

@@ -1,15 +1,16 @@
-"""C99 for each type and elementwise operation, with JAX's result at every edge value.
+"""C99 for each type and each of `OPERATIONS`, with its meaning at every edge value.
 
 No expression has undefined behaviour, and none assumes that `int` has more than 16 bits.
 """
 
 import importlib.resources
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
-from ..errors import InputError
+from ....errors import InputError
+from ...operations import OPERATIONS
 
 PAIR = "pair"
 """The C type of a double-word number: two floats, `hi` and `lo`."""
@@ -18,74 +19,64 @@ PAIR = "pair"
 _TYPES = {"float32": "float", "bool": "uint_least8_t", "int8": "int_least8_t"}
 _TYPES |= {"uint8": "uint_least8_t"} | {n: f"{n}_t" for n in ("int16", "uint16", "int32", "uint32")}
 
-_COMPARISONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
-_TOTAL_ORDER = {f"{name}_to": _COMPARISONS[name] for name in ("eq", "lt", "le")}
-_LIBM = "acos asin atan cbrt ceil cos cosh exp floor log sin sinh sqrt tan tanh".split()  # noqa: SIM905
-_OPTIONAL_LIBM = "acosh asinh atanh erf erfc expm1 log1p log2".split()  # noqa: SIM905
+_SOURCE = importlib.resources.files(__package__).joinpath("library.c").read_text("utf-8")
+_LIBRARY = {
+    re.findall(r"^static .*?(\w+)\(", definition, re.MULTILINE)[0]: definition
+    for definition in _SOURCE.strip().split("\n\n")[1:]
+}
 
-_FLOAT = {name: name + "f({0})" for name in _LIBM}
-_FLOAT |= {name: f"float_{name}({{0}})" for name in _OPTIONAL_LIBM}
-_FLOAT |= {name: f"{{0}} {sign} {{1}}" for name, sign in _COMPARISONS.items()}
-_FLOAT |= {name: f"float_rank({{0}}) {s} float_rank({{1}})" for name, s in _TOTAL_ORDER.items()}
+
+def _call(function: str, name: str) -> str:
+    return f"{function}({', '.join(f'{{{i}}}' for i in range(OPERATIONS[name].arity))})"
+
+
+def _in_library(prefix: str) -> dict[str, str]:
+    return {name: _call(prefix + name, name) for name in OPERATIONS if prefix + name in _LIBRARY}
+
+
+_COMPARISONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<="}
+_ARITHMETIC = {"add": "+", "sub": "-", "mul": "*"}
+_SELECT = "{0} ? {1} : {2}"
+
+# An operation is the function of that name in libm, unless it has another form here.
+_FLOAT = {name: _call(name + "f", name) for name in OPERATIONS} | _in_library("float_")
+_FLOAT |= {name: f"{{0}} {sign} {{1}}" for name, sign in (_COMPARISONS | _ARITHMETIC).items()}
 _FLOAT |= {
-    "add": "{0} + {1}",
-    "sub": "{0} - {1}",
-    "mul": "{0} * {1}",
     "div": "{0} / {1}",
     "rem": "fmodf({0}, {1})",
     "neg": "-{0}",
     "abs": "fabsf({0})",
     "sign": "{0} > 0 ? 1.0f : {0} < 0 ? -1.0f : {0}",
-    "max": "float_max({0}, {1})",
-    "min": "float_min({0}, {1})",
-    "square": "{0} * {0}",
-    "integer_pow": "float_power({0}, {y})",
-    "pow": "powf({0}, (float){1})",
-    "exp2": "powf(2.0f, {0})",
-    "rsqrt": "1.0f / sqrtf({0})",
-    "logistic": "1.0f / (1.0f + (float)expf(-{0}))",
-    "atan2": "atan2f({0}, {1})",
-    "fma": "fmaf({0}, {1}, {2})",
-    "nextafter": "float_nextafter({0}, {1})",
-    "is_finite": "isfinite({0}) != 0",
 }
 
 # Signed overflow is undefined in C, so these compute in uint32_t, and the result is then wrapped.
-_MODULAR = {"add": "+", "sub": "-", "mul": "*", "and": "&", "or": "|", "xor": "^"}
+_MODULAR = _ARITHMETIC | {"and": "&", "or": "|", "xor": "^"}
 _INTEGER = {name: f"(uint32_t){{0}} {sign} (uint32_t){{1}}" for name, sign in _MODULAR.items()}
-_INTEGER |= {
-    name: f"{{kind}}_compare({{0}}, {{1}}) {sign} 0"
-    for name, sign in (_COMPARISONS | _TOTAL_ORDER).items()
-}
+_INTEGER |= {name: f"{{kind}}_compare({{0}}, {{1}}) {s} 0" for name, s in _COMPARISONS.items()}
 _INTEGER |= {
     "div": "{kind}_div({0}, {1})",
     "rem": "{kind}_rem({0}, {1})",
     "neg": "0 - (uint32_t){0}",
-    "abs": "{kind}_compare({0}, 0) < 0 ? 0 - (uint32_t){0} : (uint32_t){0}",
+    "abs": "int_compare({0}, 0) < 0 ? 0 - (uint32_t){0} : (uint32_t){0}",
     "sign": "{kind}_compare({0}, 0)",
     "max": "{kind}_compare({0}, {1}) > 0 ? (uint32_t){0} : (uint32_t){1}",
     "min": "{kind}_compare({0}, {1}) < 0 ? (uint32_t){0} : (uint32_t){1}",
-    "square": "(uint32_t){0} * (uint32_t){0}",
-    "integer_pow": "unsigned_power((uint32_t){0}, {y})",
     "not": "~(uint32_t){0}",
     "shift_left": "shift_left((uint32_t){0}, (uint32_t){1})",
     "shift_right_logical": "shift_right({as_unsigned}, (uint32_t){1})",
     "shift_right_arithmetic": "shift_right_signed({as_signed}, (uint32_t){1})",
 }
-_BOOLEAN = _INTEGER | {"not": "!{0}", "add": _INTEGER["or"]}
+_BOOLEAN = _INTEGER | {"not": "!{0}"}
 
-_PAIR = {name: f"pair_{name}({{0}}, {{1}})" for name in ("add", "mul", "div", "rem", "max", "min")}
-_PAIR |= {"sub": "pair_add({0}, pair_neg({1}))", "neg": "pair_neg({0})", "abs": "pair_abs({0})"}
+_PAIR = _in_library("pair_") | {"sub": "pair_add({0}, pair_neg({1}))", "select": _SELECT}
 
-OPERATIONS = frozenset(
-    {*_FLOAT, *_INTEGER, "select_n", "round", "convert_element_type", "bitcast_convert_type"}
-)
-PAIR_OPERATIONS = frozenset({*_PAIR, "select_n"})
+PAIR_OPERATIONS = frozenset(_PAIR)
 
 
-def unsupported(name: str) -> InputError:
+def unsupported(what: str) -> InputError:
+    """`what` is worded as the message of `Unsupported` is."""
     return InputError(
-        f"The policy uses the operation `{name}`, which cannot be exported to C. Write that part "
+        f"The policy uses {what}, which cannot be exported to C. Write that part "
         "with arithmetic, matrix products, sums, indexing and jnp.where."
     )
 
@@ -139,42 +130,20 @@ def _converted(value: str, given: np.dtype, result: np.dtype) -> str:
 
 
 def _reinterpreted(value: str, given: np.dtype, result: np.dtype) -> str:
-    if given.itemsize != result.itemsize:
-        raise unsupported(f"bitcast_convert_type from {given} to {result}")
     bits = f"float_bits({value})" if given.kind == "f" else f"(uint32_t){value}"
     return f"bits_float({bits})" if result.kind == "f" else _wrapped(bits, result)
 
 
-def _selected(args: Sequence[str], given: np.dtype) -> str:
-    """An index that is out of range takes the nearest case."""
-    which, *cases = args
-    if given.kind == "b" and len(cases) == 2:
-        return f"{which} ? {cases[1]} : {cases[0]}"
-    kind = "unsigned" if given.kind == "u" else "int"
-    tests = (f"{kind}_compare({which}, {i}) <= 0 ? {case} : " for i, case in enumerate(cases[:-1]))
-    return "".join(tests) + cases[-1]
-
-
-def expression(
-    name: str, params: Mapping[str, object], args: Sequence[str], given: np.dtype, result: np.dtype
-) -> str:
-    """One of `OPERATIONS`, whose first operand has the type `given`."""
-    if name == "select_n":
-        return _selected(args, given)
-    if name == "convert_element_type":
-        return _converted(args[0], given, result)
-    if name == "bitcast_convert_type":
-        return _reinterpreted(args[0], given, result)
-    if name == "round":
-        return f"{'float_round_even' if params['rounding_method'] else 'roundf'}({args[0]})"
-    forms = {"f": _FLOAT, "b": _BOOLEAN}.get(given.kind, _INTEGER)
-    if name not in forms or result not in (given, np.bool_):
-        raise unsupported(f"{name} from {given} to {result}")
+def expression(name: str, args: Sequence[str], given: np.dtype, result: np.dtype) -> str:
+    """One of `OPERATIONS`, whose last operand has the type `given`."""
+    if name == "select":
+        return _SELECT.format(*args)
+    if OPERATIONS[name].result == "any":
+        return {"convert": _converted, "bitcast": _reinterpreted}[name](args[0], given, result)
     if given.kind == "f":
-        return forms[name].format(*args, **params)
-    form = forms[name].format(
+        return _FLOAT[name].format(*args)
+    form = (_BOOLEAN if given.kind == "b" else _INTEGER)[name].format(
         *args,
-        **params,
         kind="unsigned" if given.kind == "u" else "int",
         as_signed=_wrapped(args[0], np.dtype(f"i{given.itemsize}")),
         as_unsigned=_wrapped(args[0], np.dtype(f"u{given.itemsize}")),
@@ -182,18 +151,17 @@ def expression(
     return _wrapped(form, result)
 
 
-def pair_expression(name: str, args: Sequence[str], given: np.dtype) -> str:
+def pair_expression(name: str, args: Sequence[str]) -> str:
     """One of `PAIR_OPERATIONS`, with every float among its operands as a pair."""
-    return _selected(args, given) if name == "select_n" else _PAIR[name].format(*args)
+    return _PAIR[name].format(*args)
 
 
 def library(code: str) -> list[str]:
-    """The definitions of the functions in `c_library.c` that `code` needs."""
-    text = importlib.resources.files("dcontrol.compiler").joinpath("c_library.c").read_text("utf-8")
+    """The definitions of the functions in `library.c` that `code` needs."""
     needed: list[str] = []
     called = set(re.findall(r"(\w+)\(", code))
-    for definition in reversed(text.strip().split("\n\n")[1:]):
-        if re.findall(r"^static .*?(\w+)\(", definition, re.MULTILINE)[0] in called:
+    for name, definition in reversed(_LIBRARY.items()):
+        if name in called:
             needed.insert(0, definition)
             called.update(re.findall(r"(\w+)\(", definition))
     return needed

@@ -1,5 +1,6 @@
 /* The functions that exported code may call. An export copies only those that it uses.
- * A blank line ends each one, and each comes after those that it calls. */
+ * A blank line ends each one, and each comes after those that it calls.
+ * float_NAME and pair_NAME are taken as the forms of the graph's operation NAME. */
 
 static inline uint32_t float_bits(float a)
 {
@@ -15,13 +16,6 @@ static inline float bits_float(uint32_t a)
     return both.value;
 }
 
-/* Rises with a, from -NaN through -0 and +0 to +NaN. */
-static inline uint32_t float_rank(float a)
-{
-    const uint32_t bits = float_bits(a);
-    return bits >> 31 ? ~bits : bits | UINT32_C(0x80000000);
-}
-
 /* Unlike fmaxf this passes NaN on, so that a fault is noticed. */
 static inline float float_max(float a, float b)
 {
@@ -31,16 +25,6 @@ static inline float float_max(float a, float b)
 static inline float float_min(float a, float b)
 {
     return a < b || isnan(a) || (a == b && signbit(a)) ? a : b;
-}
-
-/* By repeated squaring. */
-static inline float float_power(float a, int32_t n)
-{
-    float result = 1.0f;
-    for (int32_t rest = n; rest; rest /= 2, a *= a)
-        if (rest % 2)
-            result *= a;
-    return n < 0 ? 1.0f / result : result;
 }
 
 static inline float float_round_even(float a)
@@ -78,15 +62,6 @@ static inline float float_expm1(float a)
     return less == 0.0f ? a : a < -1.0f || a > 1.0f ? less : less * (a / (float)logf(power));
 #else
     return expm1f(a);
-#endif
-}
-
-static inline float float_log2(float a)
-{
-#ifdef __AVR__
-    return (float)logf(a) / 0.69314718f;
-#else
-    return log2f(a);
 #endif
 }
 
@@ -147,17 +122,6 @@ static inline float float_erf(float a)
 #endif
 }
 
-static inline float float_nextafter(float a, float b)
-{
-    if (isnan(a) || isnan(b))
-        return a + b;
-    if (a == b)
-        return b;
-    if (a == 0.0f)
-        return bits_float(b > 0.0f ? 1 : UINT32_C(0x80000001));
-    return bits_float((a < b) == (a > 0.0f) ? float_bits(a) + 1 : float_bits(a) - 1);
-}
-
 /* -1, 0 or 1. As a function it draws no warning where a type's range settles the answer. */
 static inline int int_compare(int32_t a, int32_t b)
 {
@@ -188,15 +152,6 @@ static inline uint32_t unsigned_div(uint32_t a, uint32_t b)
 static inline uint32_t unsigned_rem(uint32_t a, uint32_t b)
 {
     return b == 0 ? a : a % b;
-}
-
-static inline uint32_t unsigned_power(uint32_t a, uint32_t n)
-{
-    uint32_t result = 1;
-    for (; n; n /= 2, a *= a)
-        if (n % 2)
-            result *= a;
-    return result;
 }
 
 static inline uint32_t shift_left(uint32_t a, uint32_t n)

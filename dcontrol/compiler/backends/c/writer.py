@@ -1,32 +1,24 @@
 """The C back end: a refined graph as C99 statements in float32, with no heap and only libm.
 
-A scalar is a local variable, and a whole array a local array that loops fill.
+A scalar is a local variable, and a whole array a local array that loops fill. An `element` or a
+`take` has no variable: whatever uses it reads the array that it names.
+
+Inside a nest of loops, what differs from pass to pass is given as a NumPy array with an axis for
+each loop, of size 1 where it does not depend on that loop.
 """
 
-import math
 import re
-from collections.abc import Callable, Sequence, Set
+from collections.abc import Sequence, Set
 from typing import NamedTuple
 
 import numpy as np
 
-from . import layout
-from .c_operations import (
-    OPERATIONS,
-    PAIR,
-    c_type,
-    expression,
-    literal,
-    pair_expression,
-    table,
-    unsupported,
-)
+from ...builder import counting
+from ...graph import FREE, Node, Shape, in_order
+from ...operations import OPERATIONS, identity
 from .constants import words
-from .graph import Node, in_order
-from .lower import product_labels
+from .expressions import PAIR, c_type, expression, literal, pair_expression, table, unsupported
 
-_REDUCTIONS = {f"reduce_{name}": name for name in ("max", "min", "and", "or", "xor")}
-_REDUCTIONS |= {"reduce_sum": "add", "reduce_prod": "mul"}
 _LEAST_INT_MAX = 2**15 - 1
 
 
@@ -38,24 +30,27 @@ class Output(NamedTuple):
     paired: bool = False
 
 
-def _index(labels: Sequence[str], sizes: dict[str, int]) -> str:
-    """The flat index of an array whose axes run over these loop variables."""
-    strides = [math.prod(sizes[k] for k in labels[i + 1 :]) for i in range(len(labels))]
-    terms = [k if s == 1 else f"{s} * {k}" for k, s in zip(labels, strides, strict=True)]
-    return " + ".join(terms) or "0"
+def _formula(indices: np.ndarray) -> str | None:
+    """The indices as an affine function of the loop variables, if they are one."""
+    first, grid = int(indices.flat[0]), np.indices(indices.shape, sparse=True)
+    steps = [
+        int(indices.take(1, axis).flat[0]) - first if size > 1 else 0
+        for axis, size in enumerate(indices.shape)
+    ]
+    if not (indices == first + sum(step * i for step, i in zip(steps, grid, strict=True))).all():
+        return None
+    terms = [f"{step} * i{axis}" for axis, step in enumerate(steps) if step]
+    text = " + ".join([str(first)] * (first != 0 or not terms) + terms)
+    return re.sub(r"\b1 \* ", "", text.replace("+ -", "- "))
 
 
-def _axes(node: Node) -> dict[str, int]:
-    return {f"i{axis}": size for axis, size in enumerate(node.shape)}
-
-
-def _identity(operation: str, dtype: np.dtype) -> float:
-    """The value that a reduction starts from."""
-    if dtype.kind in "iu":
-        least, most = np.iinfo(dtype).min, np.iinfo(dtype).max
-    else:
-        least, most = (0, 1) if dtype.kind == "b" else (-math.inf, math.inf)
-    return {"mul": 1, "max": least, "min": most, "and": -1 if least else most}.get(operation, 0)
+def _without_repeats(array: np.ndarray) -> np.ndarray:
+    """With size 1 along each axis on which it does not change."""
+    for axis in range(array.ndim):
+        first = array.take([0], axis)
+        if array.tobytes() == np.broadcast_to(first, array.shape).tobytes():
+            array = first
+    return array
 
 
 class Writer:
@@ -80,164 +75,161 @@ class Writer:
         """
         self._names, self._lines = dict(inputs), []
         nodes = in_order(output.node for output in outputs)
+        for node in nodes:
+            c_type(node.dtype)  # Refuses a type before any form is sought for it.
         # No index exceeds the size of its array.
         self._counter = "int32_t" if any(n.size > _LEAST_INT_MAX for n in nodes) else "int"
         for node in nodes:
-            if node.level and node not in inputs:
+            if node.op not in FREE and node not in inputs:
                 self._define(node)
-        for output in outputs:
-            self._each(
-                output.node,
-                lambda at, o=output: f"{o.target}[{at}] = {self._read(o.node, at, o.paired)};",
-            )
+        for target, node, paired in outputs:
+            if node.size:
+                each = counting(node.shape)
+                value = self._read(node, each, paired)
+                self._loops(node.shape, f"{target}[{self._index(each)}] = {value};")
         return self._lines
 
-    def _element(self, array: np.ndarray, index: str) -> str:
-        """An element of a constant array."""
-        if array.tobytes() == np.full_like(array, array.flat[0]).tobytes():
-            return literal(array.flat[0], array.dtype)
+    def _table(self, array: np.ndarray) -> str:
         key = (array.dtype, array.tobytes())
-        return f"{self._tables.setdefault(key, (f'c{len(self._tables)}', array))[0]}[{index}]"
+        return self._tables.setdefault(key, (f"c{len(self._tables)}", array))[0]
 
-    def _at(self, node: Node, index: str) -> str:
+    def _known(self, values: np.ndarray) -> str:
+        """A number for each pass. Its table is in the order in which the loops read it."""
+        values = _without_repeats(values)
+        if values.size == 1:
+            return literal(values.flat[0], values.dtype)
+        return f"{self._table(values)}[{_formula(counting(values.shape))}]"
+
+    def _index(self, indices: np.ndarray) -> str:
+        """An index for each pass: by a formula if they are evenly spaced, else by a table."""
+        return _formula(indices) or self._known(indices.astype(np.min_scalar_type(indices.max())))
+
+    def _at(self, node: Node, indices: np.ndarray) -> str:
         """An element of a variable."""
-        return f"{self._names[node]}[{index}]" if node.shape else self._names[node]
+        return f"{self._names[node]}[{self._index(indices)}]" if node.shape else self._names[node]
 
-    def _read(self, node: Node, index: str, paired: bool, axes: Sequence[int] = ()) -> str:
-        """An element of any node, as a pair or not. A constant is first transposed to `axes`."""
-        paired = paired and node.dtype == np.float32
-        if not node.level:
-            order = axes or range(len(node.shape))
-            high, low = (self._element(word.transpose(order), index) for word in words(node))
-            return f"pair_of({high}, {low})" if paired else high
-        value = self._at(node, index)
+    def _held(self, node: Node, value: str, paired: bool) -> str:
+        """An element of a variable, converted to a pair or from one."""
         if node in self._paired:
             return value if paired else f"{value}.hi"
-        return f"pair_of({value}, 0.0f)" if paired else value
+        return f"pair_of({value}, 0.0f)" if paired and node.dtype == np.float32 else value
 
-    def _operand(self, node: Node, arg: Node, index: str) -> str:
-        return self._read(arg, index, node in self._paired)
+    def _read(self, node: Node, indices: np.ndarray, paired: bool = False) -> str:
+        """`node.flat[indices]`, as a pair or not. A scalar is the same at every index."""
+        indices = np.asarray(indices if node.shape else 0)
+        if node.op in ("element", "take"):
+            return self._read(node.args[0], np.ravel(node.data)[indices], paired)
+        if node.op != "constant":
+            return self._held(node, self._at(node, indices), paired)
+        high, low = (np.asarray(word.ravel()[indices]) for word in words(node))
+        if paired and node.dtype == np.float32:
+            return f"pair_of({self._known(high)}, {self._known(low)})"
+        return self._known(high)
 
-    def _loops(self, sizes: dict[str, int], statement: str) -> None:
-        for depth, (k, size) in enumerate(sizes.items()):
-            self._lines.append(
-                "    " * depth + f"for ({self._counter} {k} = 0; {k} < {size}; ++{k})"
-            )
-        self._lines.append("    " * len(sizes) + statement)
+    def _looked_up(self, node: Node, index: str, paired: bool) -> str:
+        """`node.flat[index]`, for an index that is computed. A `take` must then be laid out."""
+        if not node.shape:
+            return f"((void)({index}), {self._read(node, counting(()), paired)})"
+        if node.op == "take":
+            if np.array_equal(node.data.ravel(), np.arange(node.size)):
+                return self._looked_up(node.args[0], index, paired)
+            if node not in self._names:
+                self._define(node)
+        if node.op != "constant":
+            return self._held(node, f"{self._names[node]}[{index}]", paired)
+        high, low = words(node)
+        if not paired:
+            return f"{self._table(high)}[{index}]"
+        rest = f"{self._table(low)}[{index}]" if low.any() else "0.0f"
+        return f"pair_of({self._table(high)}[{index}], {rest})"
 
-    def _each(self, node: Node, statement: Callable[[str], str]) -> None:
-        if node.size:
-            self._loops({"i": node.size} if node.size > 1 else {}, statement("0i"[node.size > 1]))
+    def _loops(self, shape: Shape, statement: str) -> None:
+        axes = [axis for axis, size in enumerate(shape) if size > 1]
+        for depth, axis in enumerate(axes):
+            header = f"for ({self._counter} i{axis} = 0; i{axis} < {shape[axis]}; ++i{axis})"
+            self._lines.append("    " * depth + header)
+        self._lines.append("    " * len(axes) + statement)
+
+    def _assign(self, node: Node, indices: np.ndarray, value: str) -> None:
+        self._loops(indices.shape, f"{self._at(node, indices)} = {value};")
 
     def _define(self, node: Node) -> None:
         name = self._names[node] = f"v{len(self._names)}"
-        if node.dtype is None:  # Several results: each is defined where it is picked.
-            if layout.data_arguments(node.operation, len(node.args)) is None:
-                raise unsupported(node.operation)
-            return
-        kind = PAIR if node in self._paired else c_type(node.dtype)
-        if node.kind == "pack":
-            parts = ", ".join(self._operand(node, arg, "0") for arg in node.args)
+        paired, each = node in self._paired, counting(node.shape)
+        kind = PAIR if paired else c_type(node.dtype)
+        is_elementwise = node.op in OPERATIONS or node.op in ("window", "lookup")
+        if node.op == "pack":
+            parts = ", ".join(self._read(arg, counting(()), paired) for arg in node.args)
             self._lines.append(f"const {kind} {name}[{node.size}] = {{{parts}}};")
-        elif node.kind == "element":
-            value = self._operand(node, node.args[0], str(node.data))
-            self._lines.append(f"const {kind} {name} = {value};")
-        elif node.operation in {*OPERATIONS, "lookup"} and not node.shape:
-            self._lines.append(f"const {kind} {name} = {self._elementwise(node, {})};")
-        elif node.size:
-            self._lines.append(f"{kind} {name}{f'[{node.size}]' * bool(node.shape)};")
-            self._fill(node)
-
-    def _fill(self, node: Node) -> None:
-        if node.operation in {*OPERATIONS, "lookup"}:
-            sizes = _axes(node)
-            target = self._at(node, _index(list(sizes), sizes))
-            self._loops(sizes, f"{target} = {self._elementwise(node, sizes)};")
-        elif node.operation == "dot_general":
+            return
+        if is_elementwise and not node.shape:
+            self._lines.append(f"const {kind} {name} = {self._element(node)};")
+            return
+        self._lines.append(f"{kind} {name}{f'[{node.size}]' * bool(node.shape)};")
+        if is_elementwise:
+            self._assign(node, each, self._element(node))
+        elif node.op == "take":
+            self._assign(node, each, self._read(node, each, paired))
+        elif node.op == "join":
+            for target, part in zip(node.data, node.args, strict=True):
+                self._assign(node, target, self._read(part, counting(target.shape), paired))
+        elif node.op == "scatter":
+            self._scatter(node)
+        elif node.op == "reduce":
+            self._reduce(node)
+        elif node.op == "product":
             self._product(node)
-        elif node.operation in _REDUCTIONS:
-            self._reduce(node, _REDUCTIONS[node.operation])
         else:
-            self._move(node, node.args[0] if node.kind == "result" else node)
+            raise unsupported(f"the operation `{node.op}`")
 
-    def _elementwise(self, node: Node, sizes: dict[str, int]) -> str:
-        def operand(arg: Node) -> str:
-            labels = [k for k, size in zip(sizes, arg.shape, strict=False) if size == sizes[k]]
-            return self._operand(node, arg, _index(labels, sizes))
+    def _element(self, node: Node) -> str:
+        """The value of each element, where the loops run over the node's axes."""
+        paired, each = node in self._paired, counting(node.shape)
+        if node.op in OPERATIONS:
+            return self._applied(node, node.op, *(self._read(a, each, paired) for a in node.args))
+        array, index = node.args[0], self._read(node.args[1], each)
+        if node.op == "window" and node.data.any():
+            index += f" + {self._index(node.data)}"
+        return self._looked_up(array, index, paired)
 
-        if node.operation == "lookup":
-            array, index = node.args
-            value = self._operand(node, array, operand(index))
-            # A table of equal entries is read without its index.
-            return value if "[" in value else f"((void){operand(index)}, {value})"
-        args, given = list(map(operand, node.args)), node.args[0].dtype
+    def _applied(self, node: Node, op: str, *args: str) -> str:
         if node in self._paired:
-            return pair_expression(node.operation, args, given)
-        return expression(node.operation, node.data.params, args, given, node.dtype)
+            return pair_expression(op, args)
+        return expression(op, args, node.args[-1].dtype, node.dtype)
 
-    def _combined(self, node: Node, operation: str, *args: str) -> str:
-        if node in self._paired:
-            return pair_expression(operation, args, node.dtype)
-        return expression(operation, {}, args, node.dtype, node.dtype)
-
-    def _start(self, node: Node, operation: str) -> None:
-        value = literal(_identity(operation, node.dtype), node.dtype)
+    def _start(self, node: Node, op: str) -> None:
+        value = literal(identity(op, node.dtype)[()], node.dtype)
         value = f"pair_of({value}, 0.0f)" if node in self._paired else value
-        self._each(node, lambda at: f"{self._at(node, at)} = {value};")
+        self._assign(node, counting(node.shape), value)
+
+    def _scatter(self, node: Node) -> None:
+        (array, indices, updates), paired = node.args, node in self._paired
+        self._assign(node, counting(node.shape), self._read(array, counting(node.shape), paired))
+        each = counting(updates.shape)
+        index, new = self._read(indices, each), self._read(updates, each, paired)
+        place = f"{self._names[node]}[{index}]" if node.shape else self._names[node]
+        new = new if node.data is None else self._applied(node, node.data, place, new)
+        self._loops(updates.shape, f"if ({index} < {node.size}) {place} = {new};")
+
+    def _reduce(self, node: Node) -> None:
+        (array,) = node.args
+        total = self._at(node, counting(node.shape)[..., None])
+        term = self._read(array, counting(array.shape), node in self._paired)
+        self._start(node, node.data)
+        self._loops(array.shape, f"{total} = {self._applied(node, node.data, total, term)};")
 
     def _product(self, node: Node) -> None:
-        *labels, kept = product_labels(node)
-        extents = {
-            k: size
-            for own, arg in zip(labels, node.args, strict=True)
-            for k, size in zip(own, arg.shape, strict=True)
-        }
-        # The sum runs outermost, so the inner loop's steps are independent and can be vectorised.
-        sizes = {k: extents[k] for k in sorted(extents, key=lambda k: k in kept)}
-        factors, paired = [], node in self._paired
-        for own, arg in zip(labels, node.args, strict=True):
-            order = own if arg.level else [k for k in sizes if k in own]
-            axes = [own.index(k) for k in order]
-            factors.append(self._read(arg, _index(order, sizes), paired, axes))
+        (a, b), paired, each = node.args, node in self._paired, counting(node.shape)
+        # The sum runs outside the rows and columns, so the inner loop's steps are independent and
+        # can be vectorised.
+        shape = (*b.shape[:2], *node.shape[1:])
+        left = self._read(a, counting(a.shape).swapaxes(1, 2)[..., None], paired)
+        right = self._read(b, counting(b.shape)[:, :, None], paired)
+        total = self._at(node, each[:, None])
         self._start(node, "add")
-        total = self._at(node, _index(kept, sizes))
-        if not paired:
-            term = self._combined(node, "mul", *factors)
-            self._loops(sizes, f"{total} = {self._combined(node, 'add', total, term)};")
-            return
-        self._loops(sizes, f"{total} = pair_accumulate({total}, {', '.join(factors)});")
-        self._each(
-            node, lambda at: "{0} = pair_normalized({0}.hi, {0}.lo);".format(self._at(node, at))
-        )
-
-    def _reduce(self, node: Node, operation: str) -> None:
-        sizes = _axes(node.args[0])
-        kept = [k for axis, k in enumerate(sizes) if axis not in node.data.params["axes"]]
-        total = self._at(node, _index(kept, sizes))
-        term = self._operand(node, node.args[0], _index(list(sizes), sizes))
-        self._start(node, operation)
-        self._loops(sizes, f"{total} = {self._combined(node, operation, total, term)};")
-
-    def _move(self, node: Node, source: Node) -> None:
-        moved = layout.data_arguments(source.operation, len(source.args))
-        if moved is None:
-            raise unsupported(source.operation)
-        origins = layout.origins(source.data, source.args)
-        origin = origins[node.data if node.kind == "result" else 0].ravel()
-        for i in moved:
-            arg = source.args[i]
-            (places,) = np.nonzero((origin >= 0) & (origin < arg.size))
-            if len(places):
-                target = self._at(node, self._path(places))
-                value = self._operand(node, arg, self._path(origin[places]))
-                self._loops({"i": len(places)}, f"{target} = {value};")
-            elif arg.level and arg.size:
-                self._lines.append(f"(void){self._names[arg]};")
-            origin = origin - arg.size
-
-    def _path(self, indices: np.ndarray) -> str:
-        """The i-th of these indices: by a formula if they are evenly spaced, else by a table."""
-        steps = set(np.diff(indices).tolist()) or {0}
-        if len(steps) == 1:
-            return f"{indices[0]} + ({steps.pop()}) * i"
-        return self._element(indices.astype(np.int32), "i")
+        if paired:
+            self._loops(shape, f"{total} = pair_accumulate({total}, {left}, {right});")
+            self._assign(node, each, "pair_normalized({0}.hi, {0}.lo)".format(self._at(node, each)))
+        else:
+            term = self._applied(node, "mul", left, right)
+            self._loops(shape, f"{total} = {self._applied(node, 'add', total, term)};")
