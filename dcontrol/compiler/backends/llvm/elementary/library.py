@@ -9,8 +9,9 @@ from .term import Term
 Formula = Callable[..., Sequence[Term]]
 
 # A call that may overwrite vector registers makes the code around it keep its values in memory.
-# On x86 the convention alone saves only half of a 512-bit register, and the attribute saves all.
-_CONVENTION, _SAVES_ALL = "preserve_allcc", '"no_caller_saved_registers"'
+# Only x86 has this attribute. The convention `preserve_allcc` is no substitute: it saves half of a
+# 512-bit register, and LLVM 22 aborts on it for AArch64.
+_SAVES_ALL = ""
 
 _BRANCHES = weakref.WeakKeyDictionary[Code, dict[tuple[Value, ...], list[Value]]]()
 
@@ -23,10 +24,8 @@ def shared(name: str, formula: Formula, *args: Term) -> list[Term]:
     name = f"@{name}.{dtype.name}.{lanes}"
     if name not in code.declarations:
         code.declarations |= _definitions(name, formula, values)
-    kind = code.declarations[name].split(f" {name}(")[0].split(f"{_CONVENTION} ")[1]
-    call = code.pure(
-        f"call {_CONVENTION} {kind} {name}({', '.join(map(str, values))}) {_SAVES_ALL}"
-    )
+    kind = code.declarations[name].split(f" {name}(")[0].removeprefix("define internal ")
+    call = code.pure(f"call {kind} {name}({', '.join(map(str, values))}) {_SAVES_ALL}")
     parts = (f"extractvalue {kind} {call}, {i}" for i in range(kind.count(",") + 1))
     return [Term(code, code.value(part, dtype, lanes)) for part in parts]
 
@@ -39,7 +38,7 @@ def _definitions(name: str, formula: Formula, likes: Values) -> dict[str, str]:
     for i, result in enumerate(results):
         whole = code.pure(f"insertvalue {kind} {whole}, {result}, {i}")
     code.lines.append(f"ret {kind} {whole}")
-    head = f"internal {_CONVENTION} {kind} {name}({', '.join(map(str, parameters))}) {_SAVES_ALL}"
+    head = f"internal {kind} {name}({', '.join(map(str, parameters))}) {_SAVES_ALL}"
     return code.declarations | {name: code.function(head)}
 
 
