@@ -4,9 +4,11 @@ Folding never changes a value, but for the sign of a zero in `x + 0`. So `0 * x`
 for an infinite x.
 """
 
+import contextlib
 import functools
 import math
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from types import EllipsisType
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
@@ -16,6 +18,9 @@ from .operations import BOOL, INDEX, OPERATIONS, evaluated, identity
 
 SMALL = 16
 """Arrays of up to this many elements become scalars. Past it, a loop compiles faster."""
+
+_MOST_CHOICES = 8
+"""To choose among this many scalars is faster than to store them and look one up."""
 
 _LONGEST_PACK = 1024
 _NEUTRAL = {"add": 0, "sub": 0, "mul": 1, "div": 1, "max": -np.inf, "min": np.inf}
@@ -55,6 +60,15 @@ class Graph:
         self.small, self._fold_floats = small, fold_floats
         self._built: dict[Hashable, Node] = {}
         self._scalars: dict[Node, Sequence[Node]] = {}
+
+    @contextlib.contextmanager
+    def scalars_up_to(self, small: int) -> Iterator[None]:
+        """A context with another limit on the size of the arrays that become scalars."""
+        before, self.small = self.small, small
+        try:
+            yield
+        finally:
+            self.small = before
 
     def node(
         self, op: str, args: Iterable[Node], shape: Shape, dtype: np.dtype, data: object = None
@@ -176,6 +190,14 @@ class Graph:
         """With its axes in this order, and then reshaped."""
         indices = counting(node.shape).transpose(axes)
         return self.take(node, indices if shape is None else indices.reshape(shape))
+
+    def sliced(self, node: Node, *index: int | slice | EllipsisType | None) -> Node:
+        """`node[index]`."""
+        return self.take(node, counting(node.shape)[index])
+
+    def stacked(self, parts: Sequence[Node], axis: int) -> Node:
+        """Parts of one shape, along a new axis."""
+        return self.rearranged(parts, np.moveaxis(counting((len(parts), *parts[0].shape)), 0, axis))
 
     def rearranged(self, sources: Sequence[Node], origins: np.ndarray) -> Node:
         """The elements that `origins` picks from the sources, laid end to end."""
@@ -301,7 +323,17 @@ class Graph:
             return self.take(node, _nowhere(indices.shape))
         if is_constant(indices):
             return self.take(node, value_of(indices))
+        if node.op == "pack" and node.size <= _MOST_CHOICES and indices.size <= self.small:
+            return self.chosen(indices, node.args)
         return self.node("lookup", (node, indices), indices.shape, node.dtype)
+
+    def chosen(self, index: Node, cases: Sequence[Node], first: int = 0) -> Node:
+        """`cases[index - first]`, or the nearest case."""
+        found = cases[-1]
+        for i in reversed(range(len(cases) - 1)):
+            here = self.apply("le", index, self.constant(first + i, index.dtype))
+            found = self.apply("select", here, cases[i], found)
+        return self.broadcast(found, np.broadcast_shapes(found.shape, index.shape))
 
     def scatter(self, op: str | None, node: Node, indices: Node, updates: Node) -> Node:
         """A copy of `node`, with each update in turn combined by `op` into `flat[index]`.

@@ -3,12 +3,13 @@
 from collections.abc import Sequence
 
 import numpy as np
+from jax.core import ShapedArray
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Var
 from numpy.typing import ArrayLike
 
 from .builder import Graph, is_constant
 from .graph import Node, Shape, Unsupported, in_order
-from .lowering.lower import Lowering, avals
+from .lowering.lower import Lowering, avals, layout_of
 from .operations import BOOL
 
 
@@ -41,19 +42,27 @@ class _Lenient(Lowering):
 
     def equation(self, equation: JaxprEqn, args: list[Node]) -> list[Node]:
         try:
+            for aval in avals(equation.invars):
+                layout_of(aval)
             return super().equation(equation, args)
         except Unsupported:
             return [self._opaque(args, var) for var in equation.outvars]
 
     def _opaque(self, args: Sequence[Node], atom: Var | Literal) -> Node:
-        (aval,) = avals([atom])
-        dtype = aval.dtype if isinstance(aval.dtype, np.dtype) else BOOL
-        return Node("opaque", tuple(args), getattr(aval, "shape", ()), dtype)
+        return Node("opaque", tuple(args), *_layout(*avals([atom])))
+
+
+def _layout(aval: ShapedArray) -> tuple[Shape, np.dtype]:
+    """A type that the graph cannot hold is passed on only between opaque nodes."""
+    try:
+        return layout_of(aval)
+    except Unsupported:
+        return getattr(aval, "shape", ()), BOOL
 
 
 def reaches(closed: ClosedJaxpr) -> np.ndarray:
     """Entry (i, j) tells whether argument j can affect result i."""
     graph = _Structure()
-    args = [graph.input(aval.shape, aval.dtype) for aval in avals(closed.jaxpr.invars)]
+    args = [graph.input(*_layout(aval)) for aval in avals(closed.jaxpr.invars)]
     needs = [set(in_order([result])) for result in _Lenient(graph).call(closed, args)]
     return np.array([[a in need for a in args] for need in needs], bool).reshape(-1, len(args))

@@ -28,16 +28,16 @@ def _reshape(
     return (a if dimensions is None else a.transpose(dimensions)).reshape(new_sizes)
 
 
-def _pad(a: np.ndarray, value: np.ndarray, *, padding_config: Sequence[Shape]) -> np.ndarray:
+def padded(a: np.ndarray, value: np.ndarray, *, padding_config: Sequence[Shape]) -> np.ndarray:
     """Each axis has (before, after, between). A negative amount cuts elements off."""
     for axis, (before, after, between) in enumerate(padding_config):
         size = a.shape[axis]
         places = before + np.arange(size) * (between + 1)
         length = before + after + size + max(size - 1, 0) * between
         kept = (places >= 0) & (places < length)
-        padded = np.full((length, *np.delete(a.shape, axis)), value)
-        padded[places[kept]] = np.moveaxis(a, axis, 0)[kept]
-        a = np.moveaxis(padded, 0, axis)
+        grown = np.full((length, *np.delete(a.shape, axis)), value)
+        grown[places[kept]] = np.moveaxis(a, axis, 0)[kept]
+        a = np.moveaxis(grown, 0, axis)
     return a
 
 
@@ -45,7 +45,7 @@ MOVES: dict[str, Callable[..., np.ndarray | list[np.ndarray]]] = {
     "broadcast_in_dim": _broadcast,
     "slice": _slice,
     "reshape": _reshape,
-    "pad": _pad,
+    "pad": padded,
     "squeeze": lambda a, *, dimensions: a.squeeze(dimensions),
     "transpose": lambda a, *, permutation: a.transpose(permutation),
     "rev": lambda a, *, dimensions: np.flip(a, dimensions),

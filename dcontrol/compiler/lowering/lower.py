@@ -21,7 +21,8 @@ from .. import control
 from ..builder import Graph, counting, is_constant, value_of
 from ..graph import Node, Shape, Unsupported
 from ..operations import DTYPES
-from . import compound, elementwise, indexing, layout
+from . import elementwise, indexing, keys, layout, linalg, ordering
+from .convolution import convolution
 
 Nodes = list[Node]
 
@@ -34,6 +35,8 @@ _REDUCTIONS = {f"reduce_{name}": name for name in ("max", "min", "and", "or", "x
 _REDUCTIONS |= {"reduce_sum": "add", "reduce_prod": "mul"}
 _SCATTERS = {f"scatter-{name}": name for name in ("add", "sub", "mul", "max", "min")}
 _SCATTERS |= {"scatter": None}
+_KEY_MOVES = frozenset({"select_n", "gather", "scatter", "dynamic_slice", "dynamic_update_slice"})
+_RULES: dict[str, Callable[..., Nodes]] = {**keys.RULES, **linalg.RULES, **ordering.RULES}
 
 
 def avals(atoms: Iterable[Var | Literal]) -> list[ShapedArray]:
@@ -43,6 +46,10 @@ def avals(atoms: Iterable[Var | Literal]) -> list[ShapedArray]:
 
 def layout_of(aval: ShapedArray) -> tuple[Shape, np.dtype]:
     """The shape and type of the node that holds such a value."""
+    if not isinstance(aval, ShapedArray):
+        raise Unsupported(f"values of type {aval}")
+    if keys.is_key(aval):
+        return (*aval.shape, 2), keys.WORD
     if aval.dtype not in DTYPES:
         raise Unsupported(f"values of type {aval.dtype}")
     return aval.shape, aval.dtype
@@ -72,9 +79,14 @@ class Lowering:
             values.update(zip(equation.outvars, results, strict=True))
         return [read(atom) for atom in jaxpr.outvars]
 
-    def traced(self, function: Callable[..., PyTree], args: Sequence[Node]) -> Nodes:
-        """The nodes for the results of a JAX function."""
-        likes = (jax.ShapeDtypeStruct(arg.shape, arg.dtype) for arg in args)
+    def traced(
+        self,
+        function: Callable[..., PyTree],
+        args: Sequence[Node],
+        likes: Sequence[ShapedArray | jax.ShapeDtypeStruct] = (),
+    ) -> Nodes:
+        """The nodes for the results of a JAX function, which sees its arguments as `likes`."""
+        likes = likes or [jax.ShapeDtypeStruct(arg.shape, arg.dtype) for arg in args]
         wide = jax.config.read("jax_enable_x64") or any(arg.dtype.itemsize == 8 for arg in args)
         with jax.enable_x64(wide):
             return self.call(jax.make_jaxpr(function)(*likes), args)
@@ -82,7 +94,12 @@ class Lowering:
     def known(self, value: ArrayLike, atom: Var | Literal) -> Node:
         if isinstance(value, jax.core.Tracer):
             raise Unsupported("a traced value that an inner function closed over")
-        return self.graph.constant(value, layout_of(*avals([atom]))[1])
+        (aval,) = avals([atom])
+        dtype = layout_of(aval)[1]
+        if keys.is_key(aval):
+            with jax.core.eval_context():
+                value = jax.random.key_data(value)
+        return self.graph.constant(value, dtype)
 
     def equation(self, equation: JaxprEqn, args: Nodes) -> Nodes:
         name, params, graph = equation.primitive.name, equation.params, self.graph
@@ -95,18 +112,42 @@ class Lowering:
         outs = [layout_of(aval) for aval in avals(equation.outvars)]
         if not any(math.prod(shape) for shape, _ in outs) and not equation.effects:
             return [graph.zeros(*out) for out in outs]
-        if name in elementwise.RULES:
-            return [graph.broadcast(elementwise.RULES[name](graph, *args, **params), outs[0][0])]
-        if name in layout.MOVES:
-            return layout.moved(graph, equation, args)
         if name in _COPIES:
             return args
         if name in _CONTROL:
             return getattr(self, _CONTROL[name])(equation, args)
-        if name in compound.RULES:
-            return self.traced(functools.partial(compound.RULES[name], **params), args)
-        found = self._on_arrays(equation, args, *outs[0])
+        if name in _RULES:
+            return _RULES[name](graph, *args, **params)
+        if any(map(keys.is_key, avals([*equation.invars, *equation.outvars]))):
+            return self._on_keys(equation, args)
+        return self._on_numbers(equation, args, *outs[0])
+
+    def _on_numbers(self, equation: JaxprEqn, args: Nodes, shape: Shape, dtype: np.dtype) -> Nodes:
+        name, graph = equation.primitive.name, self.graph
+        if name in elementwise.RULES:
+            return [
+                graph.broadcast(elementwise.RULES[name](graph, *args, **equation.params), shape)
+            ]
+        if name in layout.MOVES:
+            return layout.moved(graph, equation, args)
+        found = self._on_arrays(equation, args, shape, dtype)
         return self.unknown(equation, args) if found is None else [found]
+
+    def _on_keys(self, equation: JaxprEqn, args: Nodes) -> Nodes:
+        """What moves keys moves each of their two words alike."""
+        name, graph = equation.primitive.name, self.graph
+        if name not in layout.MOVES and name not in _KEY_MOVES:
+            raise Unsupported(f"the operation `{name}` on random keys")
+        pairs = zip(args, avals(equation.invars), strict=True)
+        words = [keys.words(graph, arg) if keys.is_key(aval) else [arg, arg] for arg, aval in pairs]
+        if equation.params.get("fill_value") is not None:
+            fill = np.iinfo(keys.WORD).max
+            equation = equation.replace(params=equation.params | {"fill_value": fill})
+        shape = avals(equation.outvars)[0].shape
+        moved = (
+            self._on_numbers(equation, list(a), shape, keys.WORD) for a in zip(*words, strict=True)
+        )
+        return [graph.stacked(pair, -1) for pair in zip(*moved, strict=True)]
 
     def _on_arrays(
         self, equation: JaxprEqn, args: Nodes, shape: Shape, dtype: np.dtype
@@ -123,11 +164,15 @@ class Lowering:
         match name:
             case "iota":
                 return graph.constant(np.indices(shape)[params["dimension"]], dtype)
+            case "empty" | "empty2":
+                return graph.zeros(shape, dtype)
             case "dot_general":
                 left, right = (graph.convert(arg, dtype) for arg in args)
                 return graph.reshape(
                     self._product(left, right, *params["dimension_numbers"]), shape
                 )
+            case "conv_general_dilated":
+                return convolution(graph, *(graph.convert(arg, dtype) for arg in args), **params)
             case "gather":
                 return indexing.gather(graph, *args, shape=shape, **params)
             case "dynamic_slice":
@@ -239,7 +284,8 @@ class Lowering:
 
     def _expanded(self, equation: JaxprEqn, args: Nodes) -> Nodes:
         """A primitive that says itself what it stands for, as `searchsorted` does in JAX 0.12."""
-        return self.traced(functools.partial(equation.primitive.to_lojax, **equation.params), args)
+        expand = functools.partial(equation.primitive.to_lojax, **equation.params)
+        return self.traced(expand, args, avals(equation.invars))
 
     def _platform(self, equation: JaxprEqn, args: Nodes) -> Nodes:
         return [self.graph.constant(0, np.int32)]  # Only `conditional` reads it, and knows better.
