@@ -18,50 +18,60 @@ _QUARTER_TURN = {
 }
 
 
-class _Reduced(NamedTuple):
-    """`turns` is a float whose low bits are n. `rough` is r without the third part of π/2.
+class _Angle(NamedTuple):
+    """The angle is x - n π/2 past a number of quarter turns, which is in the low bits of `turns`.
 
-    That part matters only where r² does not, so the polynomials need not wait for it.
+    `scaled` is n times `_scale`.
     """
 
+    x: Term
+    scaled: Term
     turns: Term
-    rough: Term
-    r: Term
 
 
-def _is_huge(x: Term) -> Term:
-    """Past this, rounding in n would take r out of the polynomials' interval."""
-    return abs(x) > x.by_type(1e5, 1e9)
+def _scale(x: Term) -> float:
+    """It takes n to 2 where rounding in n would take r out of the polynomials' interval.
+
+    From 2 on, a float has the top bit of its exponent set. So one instruction tests for that.
+    """
+    return x.by_type(2.0**-15, 2.0**-29)
 
 
-def _by_parts(x: Term) -> _Reduced:
-    first, second, third = _QUARTER_TURN[x.value.dtype.itemsize]
-    n, turns = x.nearest_multiple(math.pi / 2)
-    rough = n.fma(-second, n.fma(-first, x))
-    return _Reduced(turns.as_float(), rough, n.fma(-third, rough))
+def _nearest(x: Term) -> _Angle:
+    scaled, turns = x.nearest_multiple(math.pi / 2, scale=_scale(x))
+    return _Angle(x, scaled, turns.as_float())
+
+
+def _is_huge(angle: _Angle) -> Term:
+    return (angle.scaled.bits() & 1 << (angle.x.info.bits - 2)).equals(0) ^ True
 
 
 def _at_any_size(x: Term) -> list[Term]:
-    """For a huge angle, n and r are read back from the C library's sine and cosine."""
-    sine, cosine = library.each_lane("sin", x), library.each_lane("cos", x)
-    odd = abs(sine) > abs(cosine)
-    n = x.like(0).unless(cosine < 0, 2).unless(odd, x.like(1).unless(sine < 0, 3))
-    r = library.each_lane("atan", sine.unless(odd, -cosine) / cosine.unless(odd, sine))
-    exact = _Reduced(n.nearest_multiple(1)[1].as_float(), r, r)
-    return [a.unless(_is_huge(x), b) for a, b in zip(_by_parts(x), exact, strict=True)]
+    """For a huge angle, the quarter turns and r are read back from the C library's functions."""
+    usual = _nearest(x)
+    huge = _is_huge(usual) & (abs(x) < math.inf)  # An episode that has diverged need not be slow.
 
+    def exactly() -> list[Term]:
+        sine, cosine = library.each_lane("sin", x), library.each_lane("cos", x)
+        odd = abs(sine) > abs(cosine)
+        n = x.like(0).unless(cosine < 0, 2).unless(odd, x.like(1).unless(sine < 0, 3))
+        r = library.each_lane("atan", sine.unless(odd, -cosine) / cosine.unless(odd, sine))
+        exact = _Angle(r, x.like(0), n.nearest_multiple(1)[1].as_float())
+        return [a.unless(huge, b) for a, b in zip(usual, exact, strict=True)]
 
-def _reduced(x: Term) -> _Reduced:
-    usual = _by_parts(x)
-    return _Reduced(
-        *library.if_any(_is_huge(x), lambda: library.shared("reduce", _at_any_size, x), usual)
-    )
+    return library.if_any(huge, exactly, usual)
 
 
 def _sine(x: Term, quarters: int) -> Term:
     """sin(x + quarters π/2), for 0 or 1 quarters."""
-    turns, rough, r = _reduced(x)
-    square, n = rough * rough, turns.bits()
+    usual = _nearest(x)
+    rest, scaled, turns = library.if_any(
+        _is_huge(usual), lambda: library.shared("reduce", _at_any_size, len(usual), x), usual
+    )
+    first, second, third = (part / _scale(x) for part in _QUARTER_TURN[x.value.dtype.itemsize])
+    # The third part matters only where r² does not, so the polynomials need not wait for it.
+    rough = scaled.fma(-second, scaled.fma(-first, rest))
+    r, square, n = scaled.fma(-third, rough), rough * rough, turns.bits()
     parts = r.odd_series(SIN, square), square.fma(square.polynomial(COS), 1)
     chosen = parts[1 - quarters].unless((n & 1).equals(0), parts[quarters])
     return chosen.negated_by(n + 1 if quarters else n, 1)

@@ -11,35 +11,54 @@ Formula = Callable[..., Sequence[Term]]
 # A call that may overwrite vector registers makes the code around it keep its values in memory.
 # Only x86 has this attribute. The convention `preserve_allcc` is no substitute: it saves half of a
 # 512-bit register, and LLVM 22 aborts on it for AArch64.
-_SAVES_ALL = ""
+_SAVES_ALL = '"no_caller_saved_registers"'
+
+# Unless a function returns a wide register, LLVM ends it with `vzeroupper`, which would clear most
+# of what it has just restored. So each returns one, unused, and all else passes through memory.
+_WIDE = "<8 x float>"
 
 _BRANCHES = weakref.WeakKeyDictionary[Code, dict[tuple[Value, ...], list[Value]]]()
 
 
-def shared(name: str, formula: Formula, *args: Term) -> list[Term]:
-    """`formula(*args)`, as a call of a function that the module holds once for these types."""
+def shared(name: str, formula: Formula, count: int, *args: Term) -> list[Term]:
+    """`formula(*args)`, as a call of a function that the module holds once for these types.
+
+    It has `count` results, each of the arguments' type.
+    """
     code = args[0].code
     values = code.alike(*(arg.value for arg in args))
-    dtype, lanes = values[0].dtype, values[0].lanes
-    name = f"@{name}.{dtype.name}.{lanes}"
+    like = values[0]
+    name = f"{name}.{like.dtype.name}.{like.lanes}"
     if name not in code.declarations:
-        code.declarations |= _definitions(name, formula, values)
-    kind = code.declarations[name].split(f" {name}(")[0].removeprefix("define internal ")
-    call = code.pure(f"call {kind} {name}({', '.join(map(str, values))}) {_SAVES_ALL}")
-    parts = (f"extractvalue {kind} {call}, {i}" for i in range(kind.count(",") + 1))
-    return [Term(code, code.value(part, dtype, lanes)) for part in parts]
+        code.declarations |= _definitions(name, formula, like, len(args))
+        # Room on the stack is free only if the entry block claims it.
+        room = f"%{name} = alloca {like.type}, i64 {max(count, len(args))}, align 4"
+        code.lines[:1] = ["\n".join([room, *code.lines[:1]])]
+    _store(code, f"%{name}", values)
+    code.impure(f"call {_WIDE} @{name}(ptr %{name}) {_SAVES_ALL}")
+    return _load(code, f"%{name}", like, count)
 
 
-def _definitions(name: str, formula: Formula, likes: Values) -> dict[str, str]:
+def _definitions(name: str, formula: Formula, like: Value, arity: int) -> dict[str, str]:
     code = Code()
-    parameters = [Value(f"%x{i}", like.dtype, like.lanes) for i, like in enumerate(likes)]
-    results = [term.value for term in formula(*(Term(code, value) for value in parameters))]
-    kind, whole = f"{{{', '.join(result.type for result in results)}}}", "poison"
-    for i, result in enumerate(results):
-        whole = code.pure(f"insertvalue {kind} {whole}, {result}, {i}")
-    code.lines.append(f"ret {kind} {whole}")
-    head = f"internal {kind} {name}({', '.join(map(str, parameters))}) {_SAVES_ALL}"
+    _store(code, "%room", [term.value for term in formula(*_load(code, "%room", like, arity))])
+    code.lines.append(f"ret {_WIDE} zeroinitializer")
+    head = f"internal {_WIDE} @{name}(ptr %room) {_SAVES_ALL}"
     return code.declarations | {name: code.function(head)}
+
+
+def _place(code: Code, room: str, like: Value, i: int) -> str:
+    return f"ptr {code.pure(f'getelementptr {like.type}, ptr {room}, i64 {i}') if i else room}"
+
+
+def _store(code: Code, room: str, values: Values) -> None:
+    for i, value in enumerate(values):
+        code.lines.append(f"store {value}, {_place(code, room, value, i)}, align 4")
+
+
+def _load(code: Code, room: str, like: Value, count: int) -> list[Term]:
+    loads = (f"load {like.type}, {_place(code, room, like, i)}, align 4" for i in range(count))
+    return [Term(code, Value(code.impure(load), like.dtype, like.lanes)) for load in loads]
 
 
 def each_lane(function: str, *args: Term) -> Term:
@@ -62,7 +81,7 @@ def each_lane(function: str, *args: Term) -> Term:
 
 
 def call(function: str, *args: Term) -> Term:
-    return shared(function, lambda *given: [each_lane(function, *given)], *args)[0]
+    return shared(function, lambda *given: [each_lane(function, *given)], 1, *args)[0]
 
 
 def if_any(rare: Term, then: Callable[[], Sequence[Term]], usual: Sequence[Term]) -> list[Term]:

@@ -137,14 +137,16 @@ class Term:
         last = self.info.bits - 1
         return (self.bits() ^ ((integer << (last - bit)) & -(1 << last))).as_float()
 
-    def nearest_multiple(self, unit: float, bias: int = 0) -> tuple["Term", "Term"]:
-        """n = round(self / unit), and an integer whose low bits are those of n + bias.
+    def nearest_multiple(
+        self, unit: float, bias: int = 0, scale: float = 1
+    ) -> tuple["Term", "Term"]:
+        """n scale, for n = round(self / unit), and an integer with the low bits of n + bias.
 
         Adding a number whose last place is 1 does the rounding. So |n| must be below a quarter of
-        2 to the number of significant bits.
+        2 to the number of significant bits. `scale` is a power of two.
         """
-        shift = 1.5 * 2.0**self.info.nmant + bias
-        shifted = self.fma(1 / unit, shift)
+        shift = (1.5 * 2.0**self.info.nmant + bias) * scale
+        shifted = self.fma(scale / unit, shift)
         return shifted - shift, shifted.bits()
 
     def polynomial(self, table: Coefficients) -> "Term":
