@@ -343,7 +343,13 @@ class Graph:
         if not (node.size and updates.size):
             return node
         if not is_constant(indices):
-            return self.node("scatter", (node, indices, updates), node.shape, node.dtype, op)
+            if node.size > min(self.small, _MOST_CHOICES) or updates.size > _MOST_CHOICES:
+                return self.node("scatter", (node, indices, updates), node.shape, node.dtype, op)
+            places = self.constant(counting(node.shape), INDEX)
+            for index, new in zip(self.scalars(indices), self.scalars(updates), strict=True):
+                new = new if op is None else self.apply(op, node, new)
+                node = self.apply("select", self.apply("eq", index, places), new, node)
+            return node
         targets = value_of(indices).ravel()
         (waiting,) = np.nonzero(targets < node.size)
         if len(waiting) and np.bincount(targets[waiting]).max() > 8:

@@ -7,7 +7,7 @@ from jax.core import ShapedArray
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Var
 from numpy.typing import ArrayLike
 
-from .builder import Graph, is_constant
+from .builder import Graph, counting, is_constant, value_of
 from .graph import Node, Shape, Unsupported, in_order
 from .lowering.lower import Lowering, avals, layout_of
 from .operations import BOOL
@@ -17,18 +17,18 @@ class _Structure(Graph):
     """A graph in which a zero factor cuts a dependence, as a zero feedthrough matrix does."""
 
     def _folded(self, op: str, args: Sequence[Node], shape: Shape, dtype: np.dtype) -> Node:
-        if op == "mul" and any(map(_is_zero, args)):
+        if op == "mul" and any(is_constant(a) and not value_of(a).any() for a in args):
             return self.zeros(shape, dtype)
         return super()._folded(op, args, shape, dtype)
 
     def product(self, a: Node, b: Node) -> Node:
-        if _is_zero(a) or _is_zero(b):
-            return self.zeros((*a.shape[:2], b.shape[2]), a.dtype)
+        (kept,) = np.nonzero(_may_be_nonzero(a).any((0, 1)) & _may_be_nonzero(b).any((0, 2)))
+        a, b = self.take(a, counting(a.shape)[:, :, kept]), self.take(b, counting(b.shape)[:, kept])
         return super().product(a, b)
 
 
-def _is_zero(node: Node) -> bool:
-    return is_constant(node, 0)
+def _may_be_nonzero(node: Node) -> np.ndarray:
+    return value_of(node) != 0 if is_constant(node) else np.ones(node.shape, bool)
 
 
 class _Lenient(Lowering):
@@ -65,4 +65,5 @@ def reaches(closed: ClosedJaxpr) -> np.ndarray:
     graph = _Structure()
     args = [graph.input(*_layout(aval)) for aval in avals(closed.jaxpr.invars)]
     needs = [set(in_order([result])) for result in _Lenient(graph).call(closed, args)]
-    return np.array([[a in need for a in args] for need in needs], bool).reshape(-1, len(args))
+    found = [arg in need for need in needs for arg in args]
+    return np.array(found, bool).reshape(len(needs), len(args))

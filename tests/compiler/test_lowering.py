@@ -236,11 +236,12 @@ def test_singular_and_indefinite_matrices_fail_as_in_jax(size):
         )
 
     found = harness.natively(harness.lowered(function, [a], [True]), [a], 4)
-    for ours, theirs in zip(found, zip(*map(function, a), strict=True), strict=True):
-        ours, theirs = (np.where(np.isfinite(b), b, np.nan) for b in (ours, np.stack(theirs)))
+    for ours, theirs in zip(found, zip(*map(function, a[:3]), strict=True), strict=True):
+        ours, theirs = (np.where(np.isfinite(b), b, np.nan) for b in (ours[:3], np.stack(theirs)))
         np.testing.assert_allclose(ours, theirs, rtol=1e-12, atol=1e-14)
     assert np.isfinite(found[0]).all(1).tolist() == [False, True, False, False]
-    assert np.isnan(found[1]).all()
+    # LAPACK does not divide by a NaN pivot, so some of its results stay finite. None of ours do.
+    assert all(np.isnan(result[3]).all() for result in (found[0], found[1], found[3]))
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])

@@ -4,13 +4,14 @@ Episodes that share a vector run in step. A loop goes on, and a case runs, if an
 and the others keep the values that they had.
 """
 
+import functools
 from collections.abc import Sequence
 
-from ...graph import Node, Scan
+from ...graph import Body, Node, Scan
 from ...operations import BOOL, INDEX
 from .arithmetic import apply
 from .code import LONG, Index, Value, Values, constant, long
-from .frame import Frame, Held
+from .frame import Context, Frame, Held
 from .memory import Memory, View
 
 
@@ -78,6 +79,30 @@ def _blend(memory: Memory, condition: Value, yes: View, no: View, target: View) 
     memory.each([yes, no, target], visit)
 
 
+def _invariants(memory: Memory, body: Body, captured: Sequence[Held]) -> dict[Node, Held]:
+    """The captured arrays as the body reads them, so that no pass has to copy one."""
+    held = dict(zip(body.captured, captured, strict=True))
+    for node in body.nodes():
+        source = held.get(node.args[0]) if node.op in ("take", "window", "lookup") else None
+        if isinstance(source, View) and node.op == "take":
+            held[node] = memory.take(source, node.data)
+        elif isinstance(source, View):
+            held[node.args[0]] = memory.dense(source)
+    return held
+
+
+def _needed(context: Context, flags: Value) -> Value:
+    """The flags, cleared in the lanes that only keep step. In those a loop might never end."""
+    if context.active is None or flags.lanes == 1:
+        return flags
+    return context.memory.code.binary("and", context.active, flags)
+
+
+def _among(context: Context, flags: Value) -> Context:
+    """The context of a body that only the lanes with these flags need."""
+    return context if flags.lanes == 1 else context._replace(active=_needed(context, flags))
+
+
 def _scan(frame: Frame, node: Node) -> Sequence[Held | None]:
     memory, code, loop = frame.context.memory, frame.context.memory.code, node.data
     assert isinstance(loop, Scan)
@@ -86,6 +111,7 @@ def _scan(frame: Frame, node: Node) -> Sequence[Held | None]:
     passes = frame.value(node.args[0])
     passes = code.cast("sext", passes, LONG) if passes.known is None else int(passes.known)
     captured = [frame.get(arg) for arg in node.args[1 + count :]]
+    ready = _invariants(memory, body, captured)
     carried = _Carried(frame, node.args[1 : 1 + count], lanes)
     stacked = {
         i: memory.allocate((loop.length, *body.outputs[i].shape), body.outputs[i].dtype, lanes[i])
@@ -97,7 +123,8 @@ def _scan(frame: Frame, node: Node) -> Sequence[Held | None]:
         rows = [(body.outputs[k], memory.row(array, i)) for k, array in stacked.items()]
         given = [code.cast("trunc", long(i), INDEX), *carried.current(now), *captured]
         homes = dict(rows) | carried.homes(now, updated)
-        inner = Frame(frame.context, body, given, homes, [*updated, *(row for row, _ in rows)])
+        needed = [*updated, *(row for row, _ in rows)]
+        inner = Frame(frame.context, body, given, homes, needed, ready)
         for row, target in rows:
             inner.put(row, target)
         return carried.advanced(inner, now, updated)
@@ -107,22 +134,42 @@ def _scan(frame: Frame, node: Node) -> Sequence[Held | None]:
 
 
 def _while(frame: Frame, node: Node) -> Sequence[Held]:
-    code, body, count = frame.context.memory.code, node.data, len(node.data.inputs)
-    lanes, updated = _lanes(frame, node, count), body.outputs[1:]
+    context, body, count = frame.context, node.data, len(node.data.inputs)
+    code, lanes, updated = context.memory.code, _lanes(frame, node, count), body.outputs[1:]
     first, captured = frame.value(node.args[0]), [frame.get(arg) for arg in node.args[1 + count :]]
     flags = tuple(n > 1 for n in (*lanes, *(held.lanes for held in captured)))
-    apart = first.lanes > 1 or body.outputs[0] in frame.context.analysis.body(body, flags).nodes
+    apart = first.lanes > 1 or body.outputs[0] in context.analysis.body(body, flags).nodes
+    if apart:
+        first = _needed(context, code.spread(first, context.lanes))
+    ready = _invariants(context.memory, body, captured)
     carried = _Carried(frame, node.args[1 : 1 + count], lanes)
 
     def step(values: Values) -> Values:
         active, now = values[0], values[1:]
-        given = [*carried.current(now), *captured]
-        inner = Frame(frame.context, body, given, carried.homes(now, updated))
+        given, homes = [*carried.current(now), *captured], carried.homes(now, updated)
+        inner = Frame(_among(context, active), body, given, homes, ready=ready)
         goes_on = code.binary("and", active, inner.value(body.outputs[0]))
         return [goes_on, *carried.advanced(inner, now, updated, active if apart else None)]
 
-    start = [code.spread(first, frame.context.lanes if apart else 1), *carried.start]
-    return carried.current(code.repeat(lambda now: code.across("or", now[0]), step, start)[1:])
+    last = code.repeat(lambda now: code.across("or", now[0]), step, [first, *carried.start])
+    return carried.current(last[1:])
+
+
+def _case(
+    context: Context, body: Body, given: Sequence[Held], taken: Value, results: Sequence[Held]
+) -> Values:
+    """Where it is `taken`, its outputs replace the results. It returns the scalar ones."""
+    memory, pairs = context.memory, list(zip(body.outputs, results, strict=True))
+    homes = {a: b for a, b in pairs if isinstance(b, View) and taken.lanes == 1}
+    inner, scalars = Frame(_among(context, taken), body, given, homes), []
+    for output, old in pairs:
+        if isinstance(old, Value):
+            scalars.append(memory.code.select(taken, inner.value(output), old))
+        elif taken.lanes == 1:
+            inner.put(output, old)
+        else:
+            _blend(memory, taken, inner.view(output), old, old)
+    return scalars
 
 
 def _branch(frame: Frame, node: Node) -> Sequence[Held]:
@@ -137,21 +184,8 @@ def _branch(frame: Frame, node: Node) -> Sequence[Held]:
     for case, body in enumerate(node.data):
         own = given[:count] + given[start : (start := start + len(body.captured))]
         taken = apply(code, "eq", index, constant(case, INDEX), dtype=BOOL)
-
-        def run(body=body, own=own, taken=taken, results=results) -> Values:  # noqa: ANN001
-            pairs = list(zip(body.outputs, results, strict=True))
-            homes = {a: b for a, b in pairs if isinstance(b, View) and taken.lanes == 1}
-            inner, scalars = Frame(frame.context, body, own, homes), []
-            for output, old in pairs:
-                if isinstance(old, Value):
-                    scalars.append(code.select(taken, inner.value(output), old))
-                elif taken.lanes == 1:
-                    inner.put(output, old)
-                else:
-                    _blend(memory, taken, inner.view(output), old, old)
-            return scalars
-
+        run = functools.partial(_case, frame.context, body, own, taken, results)
         before = [held for held in results if isinstance(held, Value)]
-        after = iter(code.when(code.across("or", taken), run, before))
+        after = iter(code.when(code.across("or", _needed(frame.context, taken)), run, before))
         results = [next(after) if isinstance(held, Value) else held for held in results]
     return results

@@ -25,7 +25,8 @@ Held = Value | View
 class Context(NamedTuple):
     """What all bodies of one function share.
 
-    `control` writes a loop or a branch, and `tally` adds to a total.
+    `control` writes a loop or a branch, and `tally` adds to a total. `active` marks the lanes that
+    need the body, if only some do.
     """
 
     memory: Memory
@@ -33,12 +34,14 @@ class Context(NamedTuple):
     analysis: Analysis
     control: "Callable[[Frame, Node], Sequence[Held | None]]"
     tally: "Callable[[Frame, Node], None]"
+    active: Value | None = None
 
 
 class Frame:
     """Writes the code that `outputs` need, which is by default all of the body's.
 
-    An array that has one of the `homes` is computed there if it can be.
+    An array that has one of the `homes` is computed there if it can be. Those that are `ready`
+    were rearranged before the body began.
     """
 
     def __init__(
@@ -48,10 +51,12 @@ class Frame:
         given: Sequence[Held],
         homes: Mapping[Node, View] | None = None,
         outputs: Sequence[Node] | None = None,
+        ready: Mapping[Node, Held] | None = None,
     ) -> None:
         self.context, self._memory, self._code = context, context.memory, context.memory.code
         self.variation = context.analysis.body(body, tuple(held.lanes > 1 for held in given))
         self._held: dict[Node, Held] = dict(zip(body.given, given, strict=True))
+        self._held.update(ready or {})
         self._homes, self._results = dict(homes or {}), dict[Node, Sequence[Held | None]]()
         self._waiting: dict[tuple[tuple[int, ...], int], dict[Node, list[Held | Node]]] = {}
         outputs = body.outputs if outputs is None else outputs

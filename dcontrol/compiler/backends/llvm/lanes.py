@@ -20,7 +20,6 @@ def transfer(
         memory.code.declarations[name] = _definition(memory, name, size, count, to_rows)
     numbers = ", ".join(str(long(n)) for n in (lanes.size, first, last))
     pointers = memory.address(lanes), memory.address(rows)
-    memory.address(lanes)  # Both are in use until the call.
     memory.code.lines.append(f"call void {name}(ptr {pointers[0]}, ptr {pointers[1]}, {numbers})")
 
 
