@@ -28,7 +28,8 @@ def _inputs(
                 applieds[run, k] if run & 1 else None,
             )
             after, _ = step(memory, ys[run, k], extras[0], extras[1])
-            if all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(after)):
+            floats = (a for a in jax.tree.leaves(after) if jnp.issubdtype(a.dtype, np.floating))
+            if all(np.isfinite(leaf).all() for leaf in floats):
                 memory = after
             us[run, k] = memory.sent
     return us

@@ -3,6 +3,7 @@
 import ctypes
 import shutil
 import subprocess
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -23,6 +24,12 @@ def any_plant(outputs, inputs, **options):
     """Only its sizes, limits and sample time matter."""
     options = {"dt": 1.0, "states": outputs, "inputs": inputs} | options
     return dc.discrete(lambda x, u, p: x, **options)
+
+
+def export_law(policy, folder, **options):
+    """Export with an empty self-test, whose recording takes two compilations by XLA."""
+    with mock.patch("dcontrol.export.files.recorded", lambda _: []):
+        dc.export_c(policy, folder, **options)
 
 
 REPLAY = """

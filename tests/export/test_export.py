@@ -136,8 +136,8 @@ def test_names_stay_text(tmp_path):
 
 
 def test_refusals_leave_the_folder_alone(tmp_path):
-    with pytest.raises(dc.InputError, match="`sort`"):
-        dc.export_c(lambda y: jnp.sort(W @ y)[0], tmp_path)
+    with pytest.raises(dc.InputError, match="`lgamma`"):
+        dc.export_c(lambda y: jax.lax.lgamma(W @ y)[0], tmp_path)
     with pytest.raises(dc.InputError, match="Pass `plant`"):
         dc.export_c(lambda y: y.sum(), tmp_path)
     assert not list(tmp_path.iterdir())

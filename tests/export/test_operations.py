@@ -1,7 +1,8 @@
-"""Every operation that C has a form for, against JAX, on the values where languages differ."""
+"""Every operation in C, against the graph's meaning and against JAX, where languages differ."""
 
 import itertools
 import shutil
+import subprocess
 
 import jax
 import jax.numpy as jnp
@@ -9,11 +10,13 @@ import numpy as np
 import pytest
 from jax import lax
 
-import dcontrol as dc
-from dcontrol.compiler.c_operations import OPERATIONS, PAIR_OPERATIONS
-from dcontrol.compiler.lower import Lowering
-from dcontrol.compiler.xla import BatchEvaluator
-from tests.export.harness import any_plant, build, needs_cc, replayed
+from dcontrol.compiler.backends.c.expressions import PAIR_OPERATIONS, c_type, library
+from dcontrol.compiler.backends.c.writer import Output, Writer
+from dcontrol.compiler.backends.reference import Interpreter
+from dcontrol.compiler.builder import Graph, counting
+from dcontrol.compiler.graph import Body, in_order
+from dcontrol.compiler.operations import ASSOCIATIVE, BOOL, INDEX, OPERATIONS
+from tests.export.harness import SANITIZERS, any_plant, build, export_law, needs_cc, replayed
 
 pytestmark = needs_cc
 
@@ -121,13 +124,17 @@ def whole(parts, dtype):
     return bits.view(np.float32) if dtype == np.float32 else bits.astype(dtype)
 
 
+def agreeing(found, wanted, **tolerances):
+    if wanted.dtype != np.float32:
+        return found == wanted
+    same_zeros = (found != 0) | (wanted != 0) | (np.signbit(found) == np.signbit(wanted))
+    return np.isclose(found, wanted, equal_nan=True, **tolerances) & same_zeros
+
+
 def differences(name, found, wanted, operands):
-    same = found == wanted
-    if wanted.dtype == np.float32:
-        # XLA flushes subnormal results to zero, and its exp2 is exp of a rounded product.
-        rtol = 0 if name in ("nextafter", "round", "rint", "floor", "ceil") else 1e-5
-        same = np.isclose(found, wanted, rtol=rtol, atol=1.2e-38, equal_nan=True)
-        same &= (found != 0) | (wanted != 0) | (np.signbit(found) == np.signbit(wanted))
+    # XLA flushes subnormal results to zero, and its exp2 is exp of a rounded product.
+    rtol = 0 if name in ("nextafter", "round", "rint", "floor", "ceil") else 1e-5
+    same = agreeing(found, wanted, rtol=rtol, atol=1.2e-38)
     return [
         f"{name}{tuple(operands[i].tolist())} is {found[i]}, not {wanted[i]}"
         for i in np.flatnonzero(~same)[:3]
@@ -156,7 +163,7 @@ def check(functions, dtype, folder, *flags, in_pairs=False):
 
     law = lambda y: jnp.concatenate(list(map(halves, results(y))))
     policy = Accumulating(results) if in_pairs else law
-    dc.export_c(policy, folder, plant=any_plant(4, 2 * len(functions)))
+    export_law(policy, folder, plant=any_plant(4, 2 * len(functions)))
     operands = np.array(list(itertools.product(edges(dtype), repeat=2)))
     ys = np.reshape(halves(operands), (-1, 4))
     found = replayed(folder, ys, *flags).reshape(len(ys), -1, 2)
@@ -176,44 +183,113 @@ def test_each_operation_agrees_with_jax(dtype, tmp_path):
         build(tmp_path, "-mmcu=atmega2560", "-O0", "-c", "controller.c", compiler="avr-gcc")
 
 
-def test_the_table_leaves_no_operation_out():
-    def names(jaxpr):
-        inner = (name for sub in jax.extend.core.subjaxprs(jaxpr) for name in names(sub))
-        return {equation.primitive.name for equation in jaxpr.eqns}.union(inner)
-
-    tested = set()
-    for dtype in (np.float32, np.int32):
-        every = lambda a, b, dtype=dtype: [f(a, b) for f in cases(dtype).values()]
-        tested |= names(jax.make_jaxpr(every)(dtype(1), dtype(1)).jaxpr)
-    assert {name for name in OPERATIONS if hasattr(lax, f"{name}_p")} <= tested
-
-
 def test_pairs_agree_too(tmp_path):
-    names = [*sorted(PAIR_OPERATIONS - {"select_n"}), "where", "clamp", "greatest"]
+    names = [*sorted(PAIR_OPERATIONS - {"select"}), "where", "clamp", "greatest"]
     # A product is a pair, whereas a mere copy of a measurement is not. The barrier keeps XLA
     # from moving the factor past the operation.
     doubled = lambda a, b: lax.optimization_barrier((2 * a, 2 * b))
     functions = {n: lambda a, b, n=n: (ALL | NUMBERS)[n](*doubled(a, b)) for n in names}
     check(functions, np.float32, tmp_path, in_pairs=True)
     source = (tmp_path / "controller.c").read_text()
-    assert all(f"pair_{name}(" in source for name in PAIR_OPERATIONS - {"select_n", "sub"})
+    assert all(f"pair_{name}(" in source for name in PAIR_OPERATIONS - {"select", "sub"})
 
 
 def test_the_functions_that_stand_in_for_those_avr_libc_lacks(tmp_path):
-    names = ("acosh", "asinh", "atanh", "erf", "erfc", "expm1", "log1p", "log2")
+    names = ("acosh", "asinh", "atanh", "erf", "erfc", "expm1", "log1p")
     check({name: FLOAT[name] for name in names}, np.float32, tmp_path, "-D__AVR__")
 
 
-@pytest.mark.parametrize("dtype", [np.float32, np.int32, np.bool_])
-def test_constants_fold_to_what_jax_computes(dtype):
-    names = "add sub mul neg max min lt eq select_n".split()  # noqa: SIM905
-    functions = {n: f for n, f in cases(dtype).items() if n in names or n[3:] in np.sctypeDict}
-    operands = np.array(list(itertools.product(edges(dtype), repeat=2)))
-    for name, function in functions.items():
-        if name == "select_n":
-            function = lambda a, b: lax.select_n(a, b, b + 1, b + 2)
-        lowering = Lowering()
-        args = [lowering.graph.constant(column, dtype) for column in operands.T]
-        (node,) = lowering.call(jax.make_jaxpr(function)(*operands.T), args)
-        wanted = np.asarray(function(*map(jnp.asarray, operands.T)))
-        assert not differences(name, BatchEvaluator(1).value(node), wanted, operands)
+def check_graph(outputs, given, folder, paired=False):
+    """`outputs` are named nodes, and `given` has an array for each input."""
+    nodes = in_order(outputs.values())
+    writer = Writer({n for n in nodes if paired and n.dtype == np.float32 and n.args})
+    names = {node: f"in{i}" for i, node in enumerate(given)}
+    targets = [Output(f"out{i}", node) for i, node in enumerate(outputs.values())]
+    code = "\n".join(writer.body(names, targets))
+    arrays = [*((name, node) for node, name in names.items()), *(t[:2] for t in targets)]
+    lines = [
+        *(f"#include <{name}.h>" for name in ("math", "stdint", "stdio")),
+        "typedef struct { float hi, lo; } pair;",
+        *library(code),
+        *writer.constants(code),
+        *(f"static {c_type(node.dtype)} {name}[{node.size}];" for name, node in arrays),
+        "int main(void) {",
+        *(f"if (!fread({name}, sizeof {name}, 1, stdin)) return 1;" for name in names.values()),
+        code,
+        *(f"fwrite({t.target}, sizeof {t.target}, 1, stdout);" for t in targets),
+        "}\n",
+    ]
+    (folder / "graph.c").write_text("\n".join(lines))
+    build(folder, "-O0", *SANITIZERS, "graph.c", "-o", "graph", "-lm")
+    sent = b"".join(array.tobytes() for array in given.values())
+    done = subprocess.run([folder / "graph"], input=sent, capture_output=True)
+    assert done.returncode == 0, done.stderr.decode()[:2000]
+    wanted = Interpreter().run(Body(tuple(given), tuple(outputs.values())), list(given.values()))
+    wrong, start = [], 0
+    for name, values in zip(outputs, wanted, strict=True):
+        found, start = (
+            np.frombuffer(done.stdout, values.dtype, values.size, start),
+            start + values.nbytes,
+        )
+        # Only libm's elementary functions may be inexact.
+        is_inexact = name[0] in OPERATIONS and OPERATIONS[name[0]].cost >= 20 and name[0] != "rem"
+        same = agreeing(found, values.ravel(), rtol=4e-7 * is_inexact, atol=0)
+        wrong += [
+            f"{name}[{i}] is {found[i]}, not {values.flat[i]}" for i in np.flatnonzero(~same)[:3]
+        ]
+    assert not wrong, "\n".join(wrong)
+
+
+def test_every_operation_on_every_type_has_its_meaning(tmp_path):
+    graph, given, outputs = Graph(small=0), {}, {}
+    types = list(map(np.dtype, TYPES))
+    for dtype in types:
+        columns = np.array(list(itertools.product(edges(dtype.type), repeat=2))).T
+        a, b = (graph.input(column.shape, dtype) for column in columns)
+        given |= {a: columns[0], b: columns[1]}
+        for name, operation in OPERATIONS.items():
+            if dtype.kind not in operation.kinds:
+                continue
+            args = (graph.apply("lt", a, b), a, b)[-operation.arity :]
+            results = {"same": [dtype], "bool": [BOOL], "any": types}[operation.result]
+            if name == "bitcast":
+                results = [t for t in types if t.itemsize == dtype.itemsize and t != BOOL]
+            for result in results:
+                outputs[name, dtype.name, result.name] = graph.node(name, args, a.shape, result)
+    assert {key[0] for key in outputs} == set(OPERATIONS)
+    check_graph(outputs, given, tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "paired"), [("f4", False), ("f4", True), ("i1", False), ("?", False)]
+)
+def test_every_node_on_arrays_has_its_meaning(dtype, paired, tmp_path):
+    rng, graph, dtype = np.random.default_rng(0), Graph(small=0), np.dtype(dtype)
+    # Small whole numbers, so that the order of a sum does not matter.
+    draw = lambda *shape: rng.choice([-2, -1, 1, 2, 3] if dtype != BOOL else [0, 1], shape).astype(
+        dtype
+    )
+    x, places, table = graph.input((2, 3, 4), dtype), graph.input((9,), INDEX), draw(2, 4, 5)
+    given = {x: draw(2, 3, 4), places: np.int32([3, 0, 11, 3, 7, 12, 3, 1, 12])}
+    shuffled, offset = graph.take(x, rng.permutation(24).reshape(2, 4, 3)), graph.element(places, 4)
+    row = graph.take(x, np.arange(23, 0, -2))
+    outputs = {
+        ("pack",): graph.pack([graph.element(x, i) for i in (5, 0, 5)], (3,), dtype),
+        ("broadcast",): graph.broadcast(row, (3, 12)),
+        ("join",): graph.rearranged([x, graph.constant(table, dtype)], rng.permutation(64)),
+    }
+    arrays = {"input": x, "reshaped": graph.reshape(x, (24,)), "shuffled": shuffled}
+    for name, array in (arrays | {"constant": graph.constant(table, dtype)}).items():
+        outputs["lookup", name] = graph.lookup(array, places)
+        outputs["window", name] = graph.window(array, offset, counting((3, 4))[:, ::-2])
+        outputs["uneven window", name] = graph.window(array, offset, np.int32([4, 0, 1]))
+    updates = graph.take(shuffled, np.arange(9))
+    outputs["scatter", None] = graph.scatter(None, row, places, updates)
+    for op in (op for op in ASSOCIATIVE if dtype.kind in OPERATIONS[op].kinds):
+        outputs["scatter", op] = graph.scatter(op, row, places, updates)
+        outputs["reduce", op] = graph.reduce(op, shuffled)
+        outputs["reduce", op, "all"] = graph.reduce(op, row)
+    if dtype != BOOL:
+        outputs["product", "varying"] = graph.product(x, shuffled)
+        outputs["product", "constant"] = graph.product(x, graph.constant(table, dtype))
+    check_graph(outputs, given, tmp_path, paired)

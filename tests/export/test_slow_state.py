@@ -14,7 +14,7 @@ import scipy.linalg
 from jax import lax
 
 import dcontrol as dc
-from tests.export.harness import any_plant, build, needs_cc
+from tests.export.harness import any_plant, build, export_law, needs_cc
 
 pytestmark = needs_cc
 
@@ -73,6 +73,18 @@ def pole(s, y, _):
     return a * s + (1 - a) * y
 
 
+def solved(s, y, _):
+    """A pole that comes from LAPACK and from a loop of unknown length."""
+    rate = jnp.linalg.inv(jnp.array([[2.0, 1.0], [1.0, 3.0]]))[1, 1]
+    a = lax.while_loop(lambda a: a < 1 - 1e-7, lambda a: 1 - (1 - a) / 4096, 1 - rate)
+    return a * s + (1 - a) * y
+
+
+def chosen(s, y, _):
+    a = jnp.where(y > 0, 1 - 2e-8, 1 - 1e-8)
+    return a * s + (1 - a) * y
+
+
 def typed(s, y, _):
     seen = jnp.copysign(jnp.interp(y, jnp.array([0.0, 1e3]), jnp.array([0.0, 1e3])), s)
     seen = jnp.hypot(jnp.nan_to_num(seen), 0.0).astype(np.float32).astype(y.dtype)
@@ -93,6 +105,8 @@ OWN = {
     "filter": (Own(lambda s, y, _: s + 1e-7 * (y - s)), LAG(1 - 1e-7)),
     "pole": (Own(lambda s, y, _: 0.99999999 * s + 1e-8 * y), LAG(1 - 1e-8)),
     "computed pole": (Own(pole), LAG(np.exp(-DT / 2000))),
+    "solved pole": (Own(solved), LAG(1 - 0.4 / 4096**2)),
+    "one of two poles that round alike": (Own(chosen), LAG(1 - 2e-8)),
     "many poles": (
         Own(lambda s, y, _: POLES * s + (1 - POLES) * y, [300.0] * 20),
         LAG(POLES).mean(),
@@ -116,14 +130,14 @@ OWN = {
 @pytest.mark.parametrize("name", OWN)
 def test_a_users_own_slow_state(name, tmp_path):
     policy, wanted = OWN[name]
-    dc.export_c(policy, tmp_path, plant=any_plant(1, 1))
+    export_law(policy, tmp_path, plant=any_plant(1, 1))
     for flags in FLAGS:
         _, u = looped(tmp_path, flags, np.eye(2), [0, 0], [0, 0], [Y, Y], STEPS, tell=True)
         assert u == pytest.approx(wanted, abs=1e-4)
 
 
 def test_a_slow_derivative_filter(tmp_path):
-    dc.export_c(dc.PID(0.0, 0.0, 1.0, dt=DT, filter=1000.0), tmp_path)
+    export_law(dc.PID(0.0, 0.0, 1.0, dt=DT, filter=1000.0), tmp_path)
     _, u = looped(tmp_path, FUSED, np.eye(2), [0, 0], [0, 2.0**-10], [0, 0], 10_000_000)
     assert u == pytest.approx(-(2.0**-10) / DT * (1 - np.exp(-1)), rel=1e-6)
 
@@ -170,7 +184,7 @@ def lqg():
 @pytest.mark.parametrize("make", [pi, with_derivative, lqi, lqg])
 def test_the_oven_at_10_khz(make, tmp_path):
     policy, (A, B, C, D) = make()
-    dc.export_c(policy, tmp_path)
+    export_law(policy, tmp_path)
     # The plant in deviations, with an extra loss of 60 W as its third, constant state.
     rates = np.zeros((4, 4))
     rates[:2] = [[-8 / 300, 8 / 300, 0, 1 / 300], [8 / 1500, -10 / 1500, -60 / 1500, 0]]
@@ -194,7 +208,7 @@ def test_a_latent_lqrs_integral(tmp_path):
     plant = dc.continuous(lambda x, u, p: u - x, dt=0.01, states=1, inputs=1)
     task = dc.Task(plant, cost=lambda x, u: x @ x + u @ u, start=dc.uniform(-1, 1), horizon=300)
     policy = dc.LatentLQR(task, integral=True, hidden=(3,), latent=3).replace(dt=1e-7)
-    dc.export_c(policy, tmp_path)
+    export_law(policy, tmp_path)
     y, steps = np.array([0.25]), 10_000_000
     _, u = looped(tmp_path, FUSED, np.eye(2), [0, 0], [0, 0], [0, y[0]], steps)
     # With a constant error, one step that is as long as all of those gives the same integral.

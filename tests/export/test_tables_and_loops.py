@@ -8,7 +8,7 @@ import pytest
 from jax import lax
 
 import dcontrol as dc
-from tests.export.harness import any_plant, needs_cc, replayed
+from tests.export.harness import any_plant, export_law, needs_cc, replayed
 
 pytestmark = needs_cc
 
@@ -66,17 +66,53 @@ def loops(y):
     ]
 
 
-@pytest.mark.parametrize("parts", [reads, writes, loops])
+def small_arrays(y):
+    matrix = GRID[:3, :3] @ GRID[:3, :3].T + jnp.diag(1 + jnp.append(y, 1) ** 2)
+    return [
+        jnp.sort(GRID[0] * y[0] + y[1]),
+        jnp.linalg.solve(matrix, GRID[0, :3]),
+        jnp.linalg.cholesky(matrix),
+        jax.random.normal(jax.random.fold_in(jax.random.key(0), y[0].astype(int)), (3,)),
+    ]
+
+
+def fixed(y):
+    """What depends on no argument may use anything, and so may what no result needs."""
+    matrix = jnp.asarray(GRID[:5]) * 0.3
+    drawn = lambda key, _: (jax.random.split(key)[0], jax.random.uniform(key))
+    values = [
+        jnp.abs(jnp.linalg.eigvals(matrix) * 1j).max(),
+        jnp.linalg.pinv(matrix)[1, 2],
+        lax.while_loop(lambda x: x > 1, lambda x: x / 3, matrix[0, 0] + 50),
+        lax.fori_loop(0, 5000, lambda _, x: jnp.cos(x), matrix[0, 0]),
+        lax.scan(drawn, jax.random.key(1), length=3)[1][2],
+        jax.random.normal(jax.random.key(2)),
+        lax.fori_loop(0, 3, lambda _, x: x + jax.random.bits(jax.random.key(3)) % 99, 0.5),
+        jnp.sort(matrix[0])[jax.random.randint(jax.random.key(4), (4,), 0, 5)].sum(),
+        jax.jit(lambda y: (jax.scipy.special.gammaln(y), y))(y)[1],
+    ]
+    return [value * y for value in values]
+
+
+@pytest.mark.parametrize("parts", [reads, writes, loops, small_arrays, fixed])
 def test_c_agrees_with_jax_inside_and_outside_the_range(parts, tmp_path):
     law = jax.jit(lambda y: jnp.concatenate([part.ravel() for part in parts(y)], dtype=y.dtype))
     ys = np.random.default_rng(1).normal(0, 5, (100, 2)).astype(np.float32)
     wanted = np.array([law(y) for y in ys])
-    dc.export_c(law, tmp_path, plant=any_plant(2, wanted.shape[1]))
+    export_law(law, tmp_path, plant=any_plant(2, wanted.shape[1]))
     np.testing.assert_allclose(replayed(tmp_path, ys), wanted, rtol=1e-4, atol=1e-4)
 
 
+def test_a_running_sum_may_be_longer_than_a_loop(tmp_path):
+    law = lambda y: jnp.cumsum(y * np.arange(1100))[np.array([5, -1])]
+    export_law(law, tmp_path, plant=any_plant(1, 2))
+    assert replayed(tmp_path, [[2]], "-O0").tolist() == [[5 * 6, 1099 * 1100]]
+
+
 def test_printing_is_left_out(tmp_path):
-    dc.export_c(lambda y: (jax.debug.print("{}", y), 2 * y)[1], tmp_path, plant=any_plant(1, 1))
+    export_law(
+        lambda y: (jax.debug.print("{}", lax.lgamma(y)), 2 * y)[1], tmp_path, plant=any_plant(1, 1)
+    )
     assert replayed(tmp_path, [[3.0]]) == 6
 
 
@@ -96,6 +132,22 @@ def test_a_state_that_must_be_float32(tmp_path):
     assert replayed(tmp_path, [[1], [1], [-1]]).ravel().tolist() == [1, 2, 0]
 
 
+class Dithered:
+    def init(self, y):
+        return jax.random.key(3)
+
+    def step(self, key, y):
+        key, own = jax.random.split(key)
+        return key, y + jax.random.uniform(own, dtype=np.float32)
+
+
+def test_a_state_that_is_a_random_key(tmp_path):
+    policy, ys = Dithered(), np.zeros((5, 1), np.float32)
+    dc.export_c(policy, tmp_path, plant=any_plant(1, 1))
+    wanted = lax.scan(policy.step, policy.init(ys[0]), ys)[1]
+    np.testing.assert_array_equal(replayed(tmp_path, ys), wanted)
+
+
 REFUSED = {
     "eqx.error_if": lambda y: eqx.error_if(y, y[0] > 1e9, "too far"),
     "`while`": lambda y: lax.while_loop(lambda x: x[0] > 1, lambda x: x / 2, y),
@@ -104,9 +156,9 @@ REFUSED = {
     "`lgamma`": jax.scipy.special.gammaln,
     "float16": lambda y: y.astype(np.float16) * 3,
     "complex64": lambda y: jnp.abs(y * 1j),
-    "key|`random_": lambda y: jax.random.normal(
-        jax.random.fold_in(jax.random.key(0), y[0].astype(int))
-    ),
+    "`at\\[...\\].apply`": lambda y: y.at[0].apply(jnp.sin),
+    "`sort` on so large": lambda y: jnp.sort(y * KNOTS[:100])[50:51],
+    "`eig`|complex": lambda y: jnp.linalg.eigvals(y[0] * GRID[:5])[:1].real,
 }
 
 

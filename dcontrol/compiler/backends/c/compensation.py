@@ -14,6 +14,7 @@ import scipy.sparse.csgraph
 
 from ...graph import Node, in_order
 from ...operations import OPERATIONS
+from .builder import is_rounding
 from .constants import words
 from .expressions import PAIR_OPERATIONS
 
@@ -30,6 +31,11 @@ def _carries(node: Node) -> bool:
 
 def _rounds(node: Node) -> bool:
     return (node.data if node.op in ("reduce", "scatter") else node.op) in _ROUNDING
+
+
+def _is_function(node: Node) -> bool:
+    """Whether the node is nonlinear, and its result a float that has been rounded."""
+    return is_rounding(node) or not (_carries(node) or node.op in _WHOLE_NUMBERS)
 
 
 def _reached(starts: Iterable[Node], edges: Edges) -> set[Node]:
@@ -69,7 +75,7 @@ def compensated(updates: Edges) -> set[Node]:
             users[arg].append(node)
     cycles = _on_cycles(sources)
     # A network's layer would be costly in pairs, and its activations are rounded already.
-    nonlinear = (n for n in floats if not _carries(n) and n.op not in _WHOLE_NUMBERS)
+    nonlinear = filter(_is_function, floats)
     layers = {n for n in _reached(nonlinear, users) - cycles if n.op == "product"}
     needed = _reached(cycles, {n: [a for a in sources[n] if a not in layers] for n in floats})
     # A mere copy of a measurement has no low word.

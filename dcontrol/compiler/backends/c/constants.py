@@ -13,6 +13,7 @@ import numpy as np
 from ...builder import Graph, neutral_partner
 from ...graph import Node
 from ...operations import OPERATIONS
+from .builder import is_rounding
 from .fixed import FixedValues
 
 Twins = tuple[Node, Node | None]
@@ -29,7 +30,8 @@ def _have_one_form(node: Node, twin: Node) -> bool:
 
 def _is_cast(node: Node) -> bool:
     """Whether the node only changes precision, which one graph may do where the other does not."""
-    return node.op == "convert" and node.dtype.kind == node.args[0].dtype.kind
+    is_of_one_kind = node.op == "convert" and node.dtype.kind == node.args[0].dtype.kind
+    return is_of_one_kind and not is_rounding(node)
 
 
 class _Refinement:

@@ -8,7 +8,10 @@ from ...graph import Body, Node, in_order
 from ..reference import Interpreter
 
 Sources = frozenset[bytes] | None
-"""The floats that a value is computed from, in float32. None if it depends on their type."""
+"""What a value is computed from: floats, in float32, and random bits.
+
+None if the value depends on the floats' type. Two precisions with equal sources mean one number.
+"""
 
 
 class FixedValues:
@@ -24,14 +27,13 @@ class FixedValues:
             self._is_fixed[new] = new.op != "input" and all(self._is_fixed[a] for a in new.args)
         return self._is_fixed[node]
 
-    def named(self, value: np.ndarray, operands: Sequence[Node] = ()) -> Node:
-        """An input that stands for a value which was computed from `operands` outside the graph.
+    def named(self, value: np.ndarray, sources: Sources) -> Node:
+        """An input that stands for a value which was computed outside the graph.
 
         A constant would forget its `sources` as soon as it was cut up or joined to another.
         """
         node = Node("input", (), value.shape, value.dtype)
-        self._is_fixed[node], self._values[node] = True, value
-        self._sources[node] = _union([self.sources(operand) for operand in operands])
+        self._is_fixed[node], self._values[node], self._sources[node] = True, value, sources
         return node
 
     def value(self, node: Node) -> np.ndarray:
@@ -41,8 +43,8 @@ class FixedValues:
             self._values.update(zip(new, values, strict=True))
         return self._values[node]
 
-    def sources(self, node: Node) -> Sources:
-        for new in in_order([node], self._sources):
+    def sources(self, *nodes: Node) -> Sources:
+        for new in in_order(nodes, self._sources):
             if new.op == "constant" and new.dtype.kind == "f":
                 with np.errstate(over="ignore"):
                     self._sources[new] = frozenset({new.data.astype(np.float32).tobytes()})
@@ -50,7 +52,7 @@ class FixedValues:
                 self._sources[new] = None
             else:
                 self._sources[new] = _union([self._sources[arg] for arg in new.args])
-        return self._sources[node]
+        return _union([self._sources[node] for node in nodes])
 
 
 def _union(parts: Sequence[Sources]) -> Sources:

@@ -4,9 +4,11 @@ A conditional becomes a choice between the results of all its branches, and a sc
 What depends on no argument may use all of JAX, since only its value is written.
 """
 
-import contextlib
+import functools
+import itertools
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from typing import cast
 
 import jax
 import jax.core
@@ -16,34 +18,27 @@ from jax.extend.core import JaxprEqn, Literal, Var, jaxprs_in_params
 from numpy.typing import ArrayLike
 
 from ....errors import InputError
-from ...builder import Graph
-from ...graph import Node, Shape, Unsupported, in_order
-from ...lowering import elementwise, layout
+from ...builder import counting
+from ...graph import Node, Unsupported, in_order
+from ...lowering import elementwise, keys, layout
 from ...lowering.lower import Lowering, Nodes, avals, layout_of
+from .builder import AsWritten, NeedsLoop
 from .expressions import unsupported
 from .fixed import FixedValues
-
-_SMALL = 12
-"""Arrays of up to this many elements become scalars. Past it, a loop takes less flash."""
 
 _MOST_PASSES = 1000
 """Of one loop and those inside it. Each pass is written out, and so takes flash."""
 
-_CHEAP = frozenset({*elementwise.RULES, *layout.MOVES, "dot_general"})
-"""NumPy computes these in less time than XLA takes to compile them."""
+_CHEAP = frozenset({*elementwise.RULES, *layout.MOVES, "dot_general"}) - {"erf_inv"}
+"""NumPy computes these as exactly as XLA, and in less time than XLA takes to compile them."""
 
+_FUNCTIONS = frozenset({"square", "integer_pow", "rsqrt", "logistic", "log2", "erf_inv"})
+"""Their rules use arithmetic. Like other functions, they are not worth computing in pairs."""
 
-class _AsWritten(Graph):
-    """A graph that has the same form in every precision."""
+_DRAWS = frozenset({"random_bits", "raw_bits", "threefry2x32"})
+"""A float64 is drawn from other bits than a float32, and so is another number."""
 
-    def __init__(self) -> None:
-        super().__init__(small=_SMALL, fold_floats=False)
-
-    def _folded(self, op: str, args: Sequence[Node], shape: Shape, dtype: np.dtype) -> Node:
-        # Two poles that are one number in float32 must still be chosen between.
-        if op == "select" and dtype.kind == "f" and args[1] is args[2] and args[0].op != "constant":
-            return self.node(op, args, shape, dtype)
-        return super()._folded(op, args, shape, dtype)
+_RUNNING = {"cumsum": "add", "cumprod": "mul", "cummax": "max", "cummin": "min"}
 
 
 class StraightLine(Lowering):
@@ -52,7 +47,8 @@ class StraightLine(Lowering):
     unrolled = sys.maxsize
 
     def __init__(self, fixed: FixedValues) -> None:
-        super().__init__(_AsWritten())
+        self._graph = AsWritten()
+        super().__init__(self._graph)
         self._fixed, self._passes = fixed, 1
         self._refused: dict[Node, str] = {}
 
@@ -82,7 +78,9 @@ class StraightLine(Lowering):
             (aval,) = avals([atom])
             if isinstance(value, jax.core.Tracer):
                 return self._stand_in(aval, str(error))
-            return self._fixed.named(_array(value, aval))
+            if not jax.dtypes.issubdtype(aval.dtype, jax.dtypes.extended):
+                value = np.asarray(value, aval.dtype)
+            return self._fixed.named(cast(np.ndarray, value), frozenset())
 
     def equation(self, equation: JaxprEqn, args: Nodes) -> Nodes:
         name = equation.primitive.name
@@ -93,28 +91,53 @@ class StraightLine(Lowering):
             )
         is_loop = name in ("scan", "while")
         is_fixed = (is_loop or not equation.effects) and all(arg in self._fixed for arg in args)
-        if is_fixed and (is_loop or _is_numerical(equation, args)):
+        if is_fixed and (is_loop or name in _DRAWS or _is_numerical(equation, args)):
             return self._by_jax(equation, args)
         try:
-            # The scan in a running sum takes no more flash than an elementwise sum of scalars.
-            with self._repeated(0 if name.startswith("cum") else 1):
-                return super().equation(equation, args)
+            return self._lowered(equation, args)
         except Unsupported as error:
             if is_fixed:
                 return self._by_jax(equation, args)
-            reason = next((self._refused[a] for a in args if a in self._refused), str(error))
+            too_large = f"the operation `{name}` on so large an array"
+            reason = too_large if isinstance(error, NeedsLoop) else str(error)
+            reason = next((self._refused[a] for a in args if a in self._refused), reason)
             return [self._stand_in(aval, reason) for aval in avals(equation.outvars)]
 
+    def _lowered(self, equation: JaxprEqn, args: Nodes) -> Nodes:
+        name = equation.primitive.name
+        if name in _RUNNING and args[0].size:
+            return [self._running(_RUNNING[name], *args, **equation.params)]
+        results = super().equation(equation, args)
+        if name in _FUNCTIONS and results[0].dtype.kind == "f":
+            return [self._graph.rounded(*results)]
+        return results
+
+    def _running(self, op: str, x: Node, *, axis: int, reverse: bool) -> Node:
+        """Running totals of any length, written out."""
+        graph, order = self.graph, np.moveaxis(counting(x.shape), axis, 0)[:: -1 if reverse else 1]
+        combine = functools.partial(graph.apply, elementwise.for_type(op, x.dtype))
+        totals = itertools.accumulate((graph.take(x, row) for row in order), combine)
+        return graph.rearranged(list(totals), np.argsort(order, None).reshape(x.shape))
+
     def _by_jax(self, equation: JaxprEqn, args: Nodes) -> Nodes:
-        primitive, values = equation.primitive, [self._fixed.value(arg) for arg in args]
+        primitive, given = equation.primitive, map(self._fixed.value, args)
         with jax.core.eval_context():
-            results = primitive.bind(*values, **primitive.get_bind_params(equation.params))
+            operands = [
+                jax.random.wrap_key_data(value, impl="threefry2x32") if keys.is_key(aval) else value
+                for value, aval in zip(given, avals(equation.invars), strict=True)
+            ]
+            results = primitive.bind(*operands, **primitive.get_bind_params(equation.params))
         results = results if primitive.multiple_results else [results]
+        nodes = [self.known(*pair) for pair in zip(results, equation.outvars, strict=True)]
+        values, sources = list(map(self._fixed.value, nodes)), self._fixed.sources(*args)
+        if _draws(equation):
+            is_plain = primitive.name in _DRAWS
+            sources = frozenset(value.tobytes() for value in values) if is_plain else None
+            return [self._fixed.named(value, sources) for value in values]
+        # Integers stay constants, which the rules for indexing can use.
         return [
-            self._fixed.named(np.asarray(result), args)
-            if jax.dtypes.issubdtype(result.dtype, np.inexact)
-            else self.known(result, var)
-            for result, var in zip(results, equation.outvars, strict=True)
+            self._fixed.named(value, sources) if _is_float(node) else node
+            for node, value in zip(nodes, values, strict=True)
         ]
 
     def unknown(self, equation: JaxprEqn, args: Nodes) -> Nodes:
@@ -124,12 +147,7 @@ class StraightLine(Lowering):
         return self.unknown(equation, args)
 
     def scan(self, equation: JaxprEqn, args: Nodes) -> Nodes:
-        with self._repeated(equation.params["length"]):
-            return super().scan(equation, args)
-
-    @contextlib.contextmanager
-    def _repeated(self, times: int) -> Iterator[None]:
-        outer, passes = self._passes, self._passes * times
+        outer, passes = self._passes, self._passes * equation.params["length"]
         if passes > _MOST_PASSES:
             raise InputError(
                 f"The policy has a loop (`scan`) of {passes} passes. Each would be written "
@@ -137,7 +155,7 @@ class StraightLine(Lowering):
             )
         self._passes = passes
         try:
-            yield
+            return super().scan(equation, args)
         finally:
             self._passes = outer
 
@@ -148,14 +166,16 @@ class StraightLine(Lowering):
         return [elementwise.select_n(self.graph, index, *options) for options in results]
 
 
+def _is_float(node: Node) -> bool:
+    return jax.dtypes.issubdtype(node.dtype, np.inexact)
+
+
+def _draws(equation: JaxprEqn) -> bool:
+    inner = (inside for jaxpr in jaxprs_in_params(equation.params) for inside in jaxpr.eqns)
+    return equation.primitive.name in _DRAWS or any(map(_draws, inner))
+
+
 def _is_numerical(equation: JaxprEqn, args: Nodes) -> bool:
     """Whether it is a step such as a factorisation, of which JAX has the better implementation."""
     is_call = any(True for _ in jaxprs_in_params(equation.params))
-    has_floats = any(jax.dtypes.issubdtype(arg.dtype, np.inexact) for arg in args)
-    return has_floats and not (is_call or equation.primitive.name in _CHEAP)
-
-
-def _array(value: ArrayLike, aval: ShapedArray) -> np.ndarray:
-    if jax.dtypes.issubdtype(aval.dtype, jax.dtypes.extended):
-        return value
-    return np.asarray(value, aval.dtype)
+    return any(map(_is_float, args)) and not (is_call or equation.primitive.name in _CHEAP)

@@ -16,6 +16,7 @@ import numpy as np
 from ...builder import counting
 from ...graph import FREE, Node, Shape, in_order
 from ...operations import OPERATIONS, identity
+from .builder import is_rounding
 from .constants import words
 from .expressions import PAIR, c_type, expression, literal, pair_expression, table, unsupported
 
@@ -80,7 +81,7 @@ class Writer:
         # No index exceeds the size of its array.
         self._counter = "int32_t" if any(n.size > _LEAST_INT_MAX for n in nodes) else "int"
         for node in nodes:
-            if node.op not in FREE and node not in inputs:
+            if not (node.op in FREE or is_rounding(node) or node in inputs):
                 self._define(node)
         for target, node, paired in outputs:
             if node.size:
@@ -119,6 +120,8 @@ class Writer:
         indices = np.asarray(indices if node.shape else 0)
         if node.op in ("element", "take"):
             return self._read(node.args[0], np.ravel(node.data)[indices], paired)
+        if is_rounding(node):
+            return self._held(node, self._read(node.args[0], indices), paired)
         if node.op != "constant":
             return self._held(node, self._at(node, indices), paired)
         high, low = (np.asarray(word.ravel()[indices]) for word in words(node))
@@ -130,6 +133,8 @@ class Writer:
         """`node.flat[index]`, for an index that is computed. A `take` must then be laid out."""
         if not node.shape:
             return f"((void)({index}), {self._read(node, counting(()), paired)})"
+        if is_rounding(node):
+            return self._held(node, self._looked_up(node.args[0], index, False), paired)
         if node.op == "take":
             if np.array_equal(node.data.ravel(), np.arange(node.size)):
                 return self._looked_up(node.args[0], index, paired)
