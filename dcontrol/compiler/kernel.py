@@ -33,6 +33,7 @@ class Kernel(abc.ABC):
         self, args: Sequence[ShapedArray], results: Sequence[ShapedArray], batch: int
     ) -> None:
         self.args, self.results, self.batch = tuple(args), tuple(results), batch
+        self.built: Batched | str | None = None
         self._wide = jax.config.read("jax_enable_x64")
 
     @abc.abstractmethod
@@ -61,11 +62,14 @@ class Kernel(abc.ABC):
             return jax.make_jaxpr(self.plain)(*self.args)
 
     def graph_or_obstacle(self) -> Batched | str:
-        try:
-            with jax.enable_x64(self._wide):
-                return self.graph()
-        except Unsupported as error:
-            return str(error)
+        """The graph, or the name of what it cannot hold."""
+        if self.built is None:
+            try:
+                with jax.enable_x64(self._wide):
+                    self.built = self.graph()
+            except Unsupported as error:
+                self.built = str(error)
+        return self.built
 
     def jvp(self, args: Sequence[Array], tangents: Sequence[Tangent]) -> tuple[Sequence, Sequence]:
         return plain_jvp(self, args, *moving_part(tangents))
@@ -151,7 +155,8 @@ def _through_xla(context: mlir.LoweringRuleContext, *args: mlir.Value, kernel: K
 def _on_a_cpu(context: mlir.LoweringRuleContext, *args: mlir.Value, kernel: Kernel) -> Sequence:
     if context.module_context.lowering_parameters.for_export:
         return _through_xla(context, *args, kernel=kernel)
-    if isinstance(batched := kernel.graph_or_obstacle(), str):
+    batched, kernel.built = kernel.graph_or_obstacle(), None  # JAX's caches would keep it.
+    if isinstance(batched, str):
         return _through_xla(context, *args, kernel=kernel)
     from .backends.llvm.launch import launch  # LLVM is loaded only if it is needed.
     from .backends.llvm.runtime import HANDLER

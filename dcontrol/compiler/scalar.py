@@ -1,6 +1,6 @@
-"""A function of a few small arrays as one kernel, such as an iterative solver.
+"""Many operations on small arrays as one kernel, such as an iterative solver or a gradient step.
 
-XLA would launch each of its many operations apart, and take far longer to compile them.
+XLA would launch each of them apart, and take far longer to compile them.
 """
 
 import functools
@@ -12,79 +12,148 @@ import jax.core
 import jax.numpy as jnp
 from jax import Array
 from jax.core import ShapedArray
-from jax.extend.core import ClosedJaxpr
+from jax.extend.core import ClosedJaxpr, JaxprEqn, Var, jaxprs_in_params
 
 from ..runtime.jit import Flat
 from .builder import Graph
 from .graph import Batched, Body
-from .jaxprs import assembled, obstacle
-from .kernel import Axes, Kernel, inputs_of
-from .lowering.lower import Lowering
+from .jaxprs import Atom, Inlined, assembled, needed, obstacle, reads
+from .kernel import Axes, Kernel, inputs_of, kernel_p
+from .lowering.lower import Lowering, avals
+from .operations import DTYPES
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
+_LARGEST = 2**16
+"""XLA is better at an array of more elements than this, as it shares that between threads."""
+
+_FEWEST = 8
+"""Fewer equations than this are not worth a kernel."""
+
+import os
+
+_SMALL = int(os.environ.get("SS", 16))
+
 
 class Function(Kernel):
-    """A jaxpr, for each row of the arguments that are `own`. Each result has a row, even if none is."""
+    """A jaxpr. If some arguments are `own`, they and all results have a row for each call."""
 
     def __init__(self, closed: ClosedJaxpr, own: Sequence[bool], batch: int) -> None:
         self._closed, self._own = closed, tuple(own)
 
-        def rows(aval: ShapedArray, own: bool = True) -> ShapedArray:
+        def rows(aval: ShapedArray, own: bool) -> ShapedArray:
             return ShapedArray((batch, *aval.shape) if own else aval.shape, aval.dtype)
 
-        args = list(map(rows, closed.in_avals, own))
-        super().__init__(args, list(map(rows, closed.out_avals)), batch)
+        results = [rows(aval, any(own)) for aval in closed.out_avals]
+        super().__init__(list(map(rows, closed.in_avals, own)), results, batch)
 
     def plain(self, *args: Array) -> Sequence[Array]:
         one = functools.partial(jax.core.eval_jaxpr, self._closed.jaxpr, self._closed.consts)
-        if not any(self._own):
-            return [jnp.broadcast_to(a, (self.batch, *jnp.shape(a))) for a in one(*args)]
-        return jax.vmap(one, tuple(0 if own else None for own in self._own))(*args)
+        axes = tuple(0 if own else None for own in self._own)
+        return jax.vmap(one, axes)(*args) if any(self._own) else one(*args)
+
+    @functools.cached_property
+    def jaxpr(self) -> ClosedJaxpr:
+        return super().jaxpr if any(self._own) else self._closed
 
     def graph(self) -> Batched:
-        graph = Graph()
+        graph = Graph(small=_SMALL)
         inputs = inputs_of(graph, self.args, self._own)
         outputs = Lowering(graph).call(self._closed, inputs)
         return Batched(Body(tuple(inputs), tuple(outputs)), self._own)
 
     def vmapped(self, args: Sequence[Array], axes: Axes) -> Sequence[Array]:
-        return self.merged(args, axes, self._own, functools.partial(Function, self._closed))
-
-
-def call(closed: ClosedJaxpr, args: Sequence[Array]) -> list[Array]:
-    """A jaxpr that holds no tracer, as a kernel."""
-    return [result[0] for result in Function(closed, [False] * len(args), 1)(*args)]
+        results = self.merged(args, axes, self._own, functools.partial(Function, self._closed))
+        return results if any(self._own) else [result[:, 0] for result in results]
 
 
 def native(function: Callable[P, T]) -> Callable[P, T]:
-    """`function` as one kernel where it can be, for use under `jit`. No keywords.
+    """`function` in as few kernels as can be, for use under `jit`. No keywords.
 
-    Under `vmap`, the lanes are its calls. A derivative goes through XLA, so a solver should have
-    its own rule around this.
+    What the graph cannot hold stays with XLA, between them. Under `vmap`, a kernel's lanes are the
+    calls. A derivative goes through XLA, so a solver should have its own rule around this.
     """
 
     @functools.wraps(function)
     def wrapped(*args: P.args, **_: P.kwargs) -> T:
         given = Flat(args)
-        closed, shapes = jax.make_jaxpr(lambda a: Flat(function(*a.tree())), return_shape=True)(
-            given
-        )
+        trace = jax.make_jaxpr(lambda flat: Flat(function(*flat.tree())), return_shape=True)
+        closed, shapes = trace(given)
         if obstacle(closed.jaxpr):
             results = jax.core.eval_jaxpr(closed.jaxpr, closed.consts, *given.arrays)
         else:
-            closed, traced = without_tracers(closed)
-            results = call(closed, [*traced, *given.arrays])
-        return jax.tree.structure(shapes).unflatten(results).tree()
+            results = _in_stages(closed, given.arrays)
+        return jax.tree.structure(shapes).unflatten(map(jnp.asarray, results)).tree()
 
     return wrapped
 
 
-def without_tracers(closed: ClosedJaxpr) -> tuple[ClosedJaxpr, list[Array]]:
-    """The jaxpr with the tracers that it captured as its first arguments, and those."""
-    values = dict(zip(closed.jaxpr.constvars, closed.consts, strict=True))
-    traced = {var: a for var, a in values.items() if isinstance(a, jax.core.Tracer)}
-    parts = ([*traced, *closed.jaxpr.invars], closed.jaxpr.outvars, closed.jaxpr.eqns)
-    known = {var: a for var, a in values.items() if var not in traced}
-    return assembled(closed.jaxpr, *parts, known), list(traced.values())
+_XLA = frozenset(
+    [
+        "eig",
+        "eigh",
+        "svd",
+        "schur",
+        "hessenberg",
+        "conv_general_dilated",
+        "fft",
+        "householder_product",
+        "geqrf",
+    ]
+)
+
+
+def _suits(equation: JaxprEqn) -> bool:
+    """Whether an equation belongs in a kernel."""
+    if equation.primitive is kernel_p:
+        kernel = equation.params["kernel"]
+        return isinstance(kernel, Function) and kernel.batch == 1
+    return (
+        equation.primitive.name not in _XLA
+        and all(
+            aval.size <= _LARGEST and aval.dtype in DTYPES
+            for aval in avals((*equation.invars, *equation.outvars))
+        )
+        and all(_suits(e) for inner in jaxprs_in_params(equation.params) for e in inner.eqns)
+    )
+
+
+def _in_stages(closed: ClosedJaxpr, args: Sequence[Array]) -> list[Array]:
+    """Evaluate a jaxpr: a kernel, then what XLA can do after that, then a kernel, and so on."""
+    inlined, inputs = Inlined(), [Var(var.aval) for var in closed.jaxpr.invars]
+    outputs = inlined.call(closed, inputs)
+    traced = {var: a for var, a in inlined.constants.items() if isinstance(a, jax.core.Tracer)}
+    known = {var: a for var, a in inlined.constants.items() if var not in traced}
+    values = traced | dict(zip(inputs, args, strict=True))
+    # Even stages are kernels. What is computed from constants alone is in each that needs it.
+    stage_of, stages, fixed = dict.fromkeys(values, 0), dict[int, list[JaxprEqn]](), []
+    for equation in needed(inlined.equations, reads((), outputs)):
+        stage = max((stage_of.get(var, -1) for var in reads([equation])), default=-1)
+        suits = _suits(equation)
+        if stage < 0 and suits:
+            fixed.append(equation)
+            continue
+        stage = max(stage, 0) + (max(stage, 0) % 2 == suits)
+        stages.setdefault(stage, []).append(equation)
+        stage_of.update(dict.fromkeys(equation.outvars, stage))
+
+    def evaluate(equations: list[JaxprEqn], wanted: Sequence[Atom], as_kernel: bool) -> list[Array]:
+        sources = reads(equations, wanted)
+        given = [var for var in values if var in sources]
+        part = assembled(closed.jaxpr, given, wanted, needed(fixed, sources) + equations, known)
+        kernel = Function(part, [False] * len(given), 1)
+        return list((kernel if as_kernel else kernel.plain)(*(values[var] for var in given)))
+
+    for stage in sorted(stages):
+        equations = stages.pop(stage)
+        later = reads([equation for others in stages.values() for equation in others], outputs)
+        wanted = [var for equation in equations for var in equation.outvars if var in later]
+        is_worth = len(equations) >= _FEWEST or any(map(_has_body, equations))
+        results = evaluate(equations, wanted, stage % 2 == 0 and is_worth)
+        values.update(zip(wanted, results, strict=True))
+    return evaluate([], outputs, False)
+
+
+def _has_body(equation: JaxprEqn) -> bool:
+    return equation.primitive is kernel_p or any(True for _ in jaxprs_in_params(equation.params))

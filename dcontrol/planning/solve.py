@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from ..compiler.scalar import native
 from ..linear.dense import product
 from ..linear.factors import times
 from ..runtime.arrays import Array
@@ -77,11 +78,7 @@ def _search(problem: ControlProblem, hints: _Start, budget: int, tolerance: floa
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(2, 3))
 def _solve(problem: ControlProblem, hints: _Start, budget: int, tolerance: float) -> Solution:
-    search = functools.partial(_search, budget=budget, tolerance=tolerance)
-    if jax.default_backend() != "cpu":
-        return search(problem, hints)
-    # One at a time, each problem stays in cache and stops when it has converged.
-    return jax.custom_batching.sequential_vmap(lambda *args: search(*args))(problem, hints)
+    return native(_search)(problem, hints, budget, tolerance)
 
 
 @_solve.defjvp

@@ -11,6 +11,7 @@ from jax import lax
 from jaxtyping import PyTree
 
 from .. import tuning
+from ..compiler.scalar import native
 from ..model.training_hooks import Parametrization, PredictionErrors
 from ..runtime.arrays import Array, Scalar
 from ..runtime.jit import jit
@@ -127,7 +128,7 @@ def descend(
         return (Progress(numbers, first, second), sound), Summary(unstable, lost, errors)
 
     rows = (batches, jnp.arange(tuning.EPOCH))
-    (progress, sound), each = lax.scan(step, (progress, progress.numbers.model), rows)
+    (progress, sound), each = lax.scan(native(step), (progress, progress.numbers.model), rows)
     sums = jax.tree.map(jnp.nansum, each)
     summary = sums._replace(errors=sums.errors._replace(costs=jnp.asarray(each.errors.costs)[-1]))
     return progress._replace(numbers=progress.numbers.with_model(sound)), summary

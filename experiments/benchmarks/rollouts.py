@@ -1,6 +1,8 @@
 """`compile(...).value_and_grad` beside plain `vmap` + `scan` of the same RK4 steps, in float32."""
 
 import functools
+import itertools
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import equinox as eqx
@@ -9,94 +11,96 @@ import jax.numpy as jnp
 import numpy as np
 
 import dcontrol as dc
-from plants import cartpole, chain, quadrotor, reactor
 
-from .timing import header, row, seconds
+from .machines import MACHINES, Machine
+from .timing import header, once, row, seconds
 
 STEPS = 200
 
 
 class Network(eqx.Module):
-    """Tanh layers on the deviation from the goal. With no hidden layer it is a linear gain."""
+    """Tanh layers. With no hidden layer it is a linear gain."""
 
     weights: list[jax.Array]
-    centre: jax.Array
-    scale: jax.Array
-    holding: jax.Array
 
     def __call__(self, y: jax.Array) -> jax.Array:
-        h = (y - self.centre) * self.scale
         for weight in self.weights[:-1]:
-            h = jnp.tanh(weight @ h)
-        return self.holding + self.weights[-1] @ h
+            y = jnp.tanh(weight @ y)
+        return self.weights[-1] @ y
 
 
-def near_lqr(task: Any, hidden: tuple[int, ...], reach: np.ndarray) -> Network:
+def cost(x: jax.Array, u: jax.Array) -> jax.Array:
+    return x @ x + 0.1 * u @ u
+
+
+def task_of(machine: Machine, steps: int = STEPS) -> dc.Task:
+    sizes = {"states": machine.states, "inputs": machine.inputs}
+    plant = dc.continuous(
+        lambda x, u, _: machine.dynamics(x, u), dt=machine.dt, substeps=1, **sizes
+    )
+    start = dc.uniform(-0.1, np.full(machine.states, 0.1))
+    return dc.Task(plant, cost=cost, start=start, horizon=steps)
+
+
+def near_lqr(task: dc.Task, hidden: tuple[int, ...]) -> Network:
     """A policy that stabilises the plant, so that both gradients are well conditioned."""
     goal, rng = task.goal, np.random.default_rng(0)
     system = dc.linearize(task.plant, goal.x, goal.u)
     gain = np.asarray(dc.lqr(system, np.eye(len(goal.x)), np.eye(len(goal.u))).K)
-    scale = 0.1 / reach
     sizes = (len(goal.x), *hidden)
-    weights = [rng.normal(size=(b, a)) / a**0.5 for a, b in zip(sizes, hidden, strict=False)]
-    slope = functools.reduce(lambda total, weight: weight @ total, weights, np.diag(scale))
-    arrays = ([*weights, -gain @ np.linalg.pinv(slope)], goal.x, scale, goal.u)
-    return Network(*jax.tree.map(lambda a: jnp.asarray(a, jnp.float32), arrays))
+    weights = [np.linalg.qr(rng.normal(size=(b, a)))[0] for a, b in itertools.pairwise(sizes)]
+    slope = functools.reduce(lambda total, weight: weight @ total, weights, np.eye(len(goal.x)))
+    return Network([jnp.asarray(w, jnp.float32) for w in (*weights, -gain @ slope.T)])
 
 
-def plain(module: Any, task: Any, substeps: int) -> Any:
-    params = {name: float(value) for name, value in task.plant.params.items()}
-    low, high = (jnp.asarray(end, jnp.float32) for end in task.plant.input_limits)
-    h = task.plant.dt / substeps
+def rk4(f: Callable, x: Any, u: Any, h: float) -> Any:
+    k1 = f(x, u)
+    k2 = f(x + h / 2 * k1, u)
+    k3 = f(x + h / 2 * k2, u)
+    return x + h / 6 * (k1 + 2 * k2 + 2 * k3 + f(x + h * k3, u))
 
-    def cost(policy: Network, x0: jax.Array) -> jax.Array:
+
+def plain(machine: Machine) -> Callable:
+    def mean_cost(policy: Network, x0: jax.Array) -> jax.Array:
         def step(x: jax.Array, _: None) -> tuple[jax.Array, jax.Array]:
-            u = jnp.clip(policy(x), low, high)
-            stage = module.cost(x, u)
-            for _ in range(substeps):
-                k1 = module.dynamics(x, u, params)
-                k2 = module.dynamics(x + h / 2 * k1, u, params)
-                k3 = module.dynamics(x + h / 2 * k2, u, params)
-                k4 = module.dynamics(x + h * k3, u, params)
-                x = x + h / 6 * (k1 + 2 * k2 + 2 * k3 + k4)
-            return x, stage
+            u = policy(x)
+            return rk4(machine.dynamics, x, u, machine.dt), cost(x, u)
 
         return jax.vmap(lambda x: jax.lax.scan(step, x, length=STEPS)[1].sum())(x0).mean()
 
-    return jax.jit(jax.value_and_grad(cost))
+    return jax.jit(jax.value_and_grad(mean_cost))
 
 
-def main(batches: tuple[int, ...] = (64, 512, 4096)) -> None:
-    header("plant", "states", "policy", *(f"batch {b}" for b in batches), "under jit", "difference")
+def starts(batch: int, states: int) -> jax.Array:
+    return jnp.asarray(np.random.default_rng(0).uniform(-0.1, 0.1, (batch, states)), jnp.float32)
+
+
+def difference(ours: Any, theirs: Any) -> float:
+    pairs = zip(*map(jax.tree.leaves, (ours, theirs)), strict=True)
+    return max(float(np.linalg.norm(a - b) / np.linalg.norm(b)) for a, b in pairs)
+
+
+def main(batches: tuple[int, ...] = (64, 512, 4096), names: Iterable[str] = MACHINES) -> None:
+    titles = (*(f"batch {b}" for b in batches), "under jit", "first call", "difference")
+    header("plant", "states", "policy", *titles)
     ratios = []
-    for module, ready, spread in (
-        (reactor, reactor.task(), (0.05, 5.0)),
-        (cartpole, cartpole.task(), 0.1),
-        (quadrotor, quadrotor.task(), 0.2),
-        (chain, chain.task(6), 0.1),
-        (chain, chain.task(24), 0.1),
-    ):
-        goal = ready.goal.x
-        reach = np.broadcast_to(spread, goal.shape)
-        start = dc.uniform(goal - reach, goal + reach)
-        task = dc.Task(ready.plant, cost=module.cost, start=start, goal=goal, horizon=STEPS)
+    for name in names:
+        machine = MACHINES[name]
+        task = task_of(machine)
         for hidden in ((), (64, 64)):
-            policy = near_lqr(task, hidden, reach)
+            policy, theirs = near_lqr(task, hidden), plain(machine)
             program = dc.compile(task, policy)
-            theirs = plain(module, task, program.task.plant.integrator.substeps)
-            cells, worst = [], 0.0
+            assert program.backend(policy) == "native"
             jitted = jax.jit(lambda policy, x0, program=program: program.value_and_grad(policy, x0))
+            cells, firsts, worst = [], [], 0.0
             for ours, batch in (*((program.value_and_grad, b) for b in batches), (jitted, 512)):
-                x0 = jax.vmap(start)(jax.random.split(jax.random.key(0), batch))
+                x0 = starts(batch, machine.states)
                 calls = [functools.partial(call, policy, x0) for call in (ours, theirs)]
+                firsts.append([once(call) for call in calls])
                 times = seconds(*calls, budget=0.3)
                 cells.append(times[1] / times[0])
-                for a, b in zip(
-                    *(jax.tree.leaves((r[0], r[1].weights)) for r in (c() for c in calls)),
-                    strict=True,
-                ):
-                    worst = max(worst, float(jnp.linalg.norm(a - b) / jnp.linalg.norm(b)))
+                worst = max(worst, difference(*(call() for call in calls)))
             ratios += cells[:-1]
-            name = module.__name__.split(".")[-1]
-            row(name, len(goal), "64x64" if hidden else "linear", *cells, f"{worst:.0e}")
-    print(f"Geometric mean {np.exp(np.mean(np.log(ratios))):.2f}, least {min(ratios):.2f}")
+            kind, first = "64x64" if hidden else "linear", firsts[0][1] / firsts[0][0]
+            row(name, machine.states, kind, *cells, first, f"{worst:.0e}")
+    print(f"Geometric mean {np.exp(np.mean(np.log(ratios))):.1f}, least {min(ratios):.1f}")

@@ -6,7 +6,9 @@ import pytest
 import scipy.integrate
 
 import dcontrol as dc
+from dcontrol.model.policy_snapshot import as_policy
 from dcontrol.model.schemes import RK4, Rosenbrock
+from dcontrol.simulation.program import may_share
 from plants import motor
 from tests.common import balancing, differences, linear_plant, pendulum, quadratic
 
@@ -178,8 +180,8 @@ def test_the_chosen_integration_is_within_a_thousandth(A):
 def test_a_plant_that_factors_matrices_runs_on_one_thread():
     f = lambda x, u, p: jnp.linalg.solve(jnp.outer(x, x) + np.eye(8), x + u[0])
     task = dc.Task(dc.discrete(f, dt=1, states=8, inputs=1), cost=quadratic, horizon=5)
-    assert not dc.compile(task, lambda y: 0.0).side_by_side
-    assert dc.compile(balancing(), Linear(GAIN)).side_by_side
+    assert not may_share(task, as_policy(lambda y: 0.0, task.plant))
+    assert may_share(balancing(), as_policy(Linear(GAIN), balancing().plant))
 
 
 def test_evaluate():

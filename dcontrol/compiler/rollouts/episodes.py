@@ -8,7 +8,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.custom_derivatives import SymbolicZero
-from jax.extend.core import ClosedJaxpr, Jaxpr, jaxprs_in_params
 from jaxtyping import PyTree
 
 from ..jaxprs import obstacle
@@ -24,7 +23,7 @@ Outcome = TypeVar("Outcome")
 
 
 class Episodes(Generic[Outcome]):
-    """For each row of `own` and `xs`: `begin`, then `step` for each of `length` times, then `finish`.
+    """For each row of `own` and `xs`: `begin`, then `step` `length` times, then `finish`.
 
     `xs` has time as its second axis. What the functions close over is shared by the batch.
     """
@@ -75,10 +74,10 @@ class Episodes(Generic[Outcome]):
         The sum and its gradient take one pass forwards and one backwards, with nothing stored
         beyond a thread's own episodes.
         """
-        forward = self._kernel
+        forward, count = self._kernel, self._structure.children()[0].num_leaves
 
         def summed(weights: Array, results: Sequence[Array]) -> tuple[Array, list[Array]]:
-            return jnp.sum(weights * results[0]), jax.lax.stop_gradient(list(results))
+            return jnp.sum(weights * results[0]), jax.lax.stop_gradient(list(results[:count]))
 
         @jax.custom_jvp
         def total(weights: Array, *args: Array) -> tuple[Array, list[Array]]:
@@ -91,11 +90,11 @@ class Episodes(Generic[Outcome]):
                 for i, t in enumerate(changes)
                 if not isinstance(t, SymbolicZero) and is_float(args[i])
             ]
-            if not _has_reverse_mode(forward):
+            backward = Backward(forward, moving, [0])
+            if not backward.exists():
                 return jax.jvp(
                     lambda *a: summed(weights, forward.plain(*a)), args, list(map(_dense, changes))
                 )
-            backward = Backward(forward, moving, [0])
             outcomes, gradients = backward.split(backward(*args, weights))
             value, outcomes = summed(weights, outcomes)
             terms = (
@@ -112,7 +111,7 @@ class Episodes(Generic[Outcome]):
             if self._obstacle
             else total(weights, *self._args)
         )
-        return value, self._structure.unflatten(outcomes)[0]
+        return value, self._structure.children()[0].unflatten(outcomes)
 
     def obstacle(self) -> str | None:
         """Why XLA runs these episodes, if it does."""
@@ -124,19 +123,3 @@ class Episodes(Generic[Outcome]):
 
 def _dense(tangent: Array | SymbolicZero) -> Array | np.ndarray:
     return np.zeros(tangent.shape, tangent.dtype) if isinstance(tangent, SymbolicZero) else tangent
-
-
-def _has_reverse_mode(forward: Forward) -> bool:
-    """A `while` loop has none, unless it is inside a function with its own derivative rule."""
-
-    def loops(jaxpr: Jaxpr | ClosedJaxpr) -> bool:
-        return any(
-            e.primitive.name == "while"
-            or (
-                not e.primitive.name.startswith("custom_")
-                and any(map(loops, jaxprs_in_params(e.params)))
-            )
-            for e in jaxpr.eqns
-        )
-
-    return not any(loops(stage.jaxpr) for stage in forward.stages[:3])

@@ -121,6 +121,14 @@ class Backward(Kernel):
         args = (*forward.args, *(forward.results[i] for i in seeded))
         super().__init__(args, (*forward.results[: self._outcomes], *gradients), forward.batch)
 
+    def exists(self) -> bool:
+        """Whether JAX has a reverse mode for the episodes. For a `while` loop it has none."""
+        try:
+            self.graph_or_obstacle()
+        except (ValueError, NotImplementedError):
+            return False
+        return True
+
     def split(self, results: Sequence[Array]) -> tuple[Sequence[Array], list[Array]]:
         """The outcomes, and the gradients of the `moving` arguments."""
         gradients = dict(zip(self._order, results[self._outcomes :], strict=True))

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from ...compiler.scalar import native
 from ...errors import InputError
 from ...estimation.disturbed import Disturbed
 from ...estimation.estimator import Estimate, Estimator
@@ -203,6 +204,7 @@ def _init(policy: Predictive, y: Array) -> PlanningState:
 
 
 @jit(packed=True)
+@native
 def _step(
     policy: Predictive,
     state: PlanningState,

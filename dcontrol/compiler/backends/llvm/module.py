@@ -4,11 +4,13 @@
 chunks' partial sums, and computes the summary from them.
 """
 
+import functools
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from ...graph import Batched, Body, Node
 from ...operations import BOOL
-from .code import LONG, Index, Value, constant, lane_numbers, long
+from .code import LONG, Code, Index, Value, constant, lane_numbers, long
 from .control import control
 from .frame import Context, Frame, Held
 from .lanes import transfer
@@ -63,6 +65,10 @@ def _chunk(context: Context, batched: Batched, totals: Totals) -> None:
     needed = {*outputs, *(arg for node in body.nodes() for arg in node.args)}
     first, last = Value("%first", LONG), code.times(Value("%end", LONG), 1, -1)
 
+    def final(start: Index) -> Value:
+        """The lane of the tile's last episode."""
+        return code.intrinsic("smin", code.binary("sub", long(last), long(start)), long(lanes - 1))
+
     def given(i: int, node: Node, start: Index) -> Held:
         own = batched.own[i]
         if node not in needed:
@@ -74,7 +80,7 @@ def _chunk(context: Context, batched: Batched, totals: Totals) -> None:
             rows, view = view, memory.allocate(node.shape, node.dtype, lanes)
             transfer(memory, view, rows, start, last, to_rows=False)
             if i >= len(inputs) - batched.seeds:
-                _silence(memory, view, code.binary("sub", long(last), long(start)))
+                _fill_up(memory, view, final(start), lambda x: constant(0, x.dtype))
         return view if node.shape else memory.load(view)
 
     def tile(k: Index, _: object) -> None:
@@ -89,8 +95,12 @@ def _chunk(context: Context, batched: Batched, totals: Totals) -> None:
                 frame.put(node, rows)
             elif node.size:
                 view = frame.view(node)
-                if view.lanes != lanes or not view.is_dense:
+                if view.lanes != lanes or not view.is_dense or batched.seeds:
                     frame.put(node, view := memory.allocate(node.shape, node.dtype, lanes))
+                if batched.seeds:  # The spare lanes are stored over the last episode.
+                    _fill_up(
+                        memory, view, final(start), functools.partial(_lane, code, final(start))
+                    )
                 transfer(memory, view, rows, start, last, to_rows=True)
 
     totals.begin(memory)
@@ -99,14 +109,20 @@ def _chunk(context: Context, batched: Batched, totals: Totals) -> None:
     totals.end(memory)
 
 
-def _silence(memory: Memory, view: View, last: Value) -> None:
-    """Zero the lanes past `last`."""
+def _lane(code: Code, index: Value, vector: Value) -> Value:
+    return code.value(f"extractelement {vector}, {index}", vector.dtype, 1)
+
+
+def _fill_up(memory: Memory, view: View, last: Value, filler: Callable[[Value], Value]) -> None:
+    """Give the lanes past `last` the value `filler(element)`."""
     numbers = Value(lane_numbers(range(view.lanes), "i64"), LONG, view.lanes)
-    real, zero = memory.code.binary("icmp sle", numbers, last, BOOL), constant(0, view.dtype)
-    memory.each(
-        [view],
-        lambda at, _: memory.store(at[0], memory.code.select(real, memory.load(at[0]), zero)),
-    )
+    real = memory.code.binary("icmp sle", numbers, last, BOOL)
+
+    def visit(cells: Sequence[View], _: object) -> None:
+        element = memory.load(cells[0])
+        memory.store(cells[0], memory.code.select(real, element, filler(element)))
+
+    memory.each([view], visit)
 
 
 def _finish(context: Context, batched: Batched, totals: Totals) -> None:
