@@ -5,6 +5,7 @@ has a form for every operation here, and is tested against that meaning.
 """
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Literal, NamedTuple
 
@@ -78,15 +79,6 @@ def _convert(a: np.ndarray, dtype: np.dtype) -> np.ndarray:
     return np.where(a >= float(most), most, np.where(a <= float(least), least, inside))
 
 
-def _special(name: str) -> Callable[[np.ndarray], np.ndarray]:
-    def meaning(a: np.ndarray) -> np.ndarray:
-        import scipy.special  # Slow to import, and seldom needed.
-
-        return getattr(scipy.special, name)(a)
-
-    return meaning
-
-
 def _elementary(meaning: Callable[..., np.ndarray], arity: int = 1) -> Operation:
     """Its meaning is computed in float64, so that a float32 result is correctly rounded."""
     return Operation(arity, "f", lambda *args: meaning(*map(np.float64, args)), cost=20)
@@ -132,8 +124,8 @@ OPERATIONS: dict[str, Operation] = {
         name: _elementary(getattr(np, name))
         for name in ("sinh", "cosh", "tanh", "asinh", "acosh", "atanh")
     },
-    "erf": _elementary(_special("erf")),
-    "erfc": _elementary(_special("erfc")),
+    "erf": _elementary(np.vectorize(math.erf, "d")),
+    "erfc": _elementary(np.vectorize(math.erfc, "d")),
     "atan2": _elementary(np.atan2, 2),
     "pow": _elementary(np.power, 2),
 }

@@ -33,7 +33,7 @@ _FORMULAS: dict[str, Callable[..., Term]] = {
     "atanh": logarithmic.atanh,
     "pow": logarithmic.power,
     "rem": remainder.rem,
-    "cbrt": functools.partial(library.call, "cbrt"),
+    "cbrt": library.cbrt,
     "erfc": functools.partial(library.call, "erfc"),
 }
 

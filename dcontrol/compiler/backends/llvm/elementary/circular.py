@@ -74,7 +74,7 @@ def _sine(x: Term, quarters: int) -> Term:
     r, square, n = scaled.fma(-third, rough), rough * rough, turns.bits()
     parts = r.odd_series(SIN, square), square.fma(square.polynomial(COS), 1)
     chosen = parts[1 - quarters].unless((n & 1).equals(0), parts[quarters])
-    return chosen.negated_by(n + 1 if quarters else n, 1)
+    return library.pinned(chosen.negated_by(n + 1 if quarters else n, 1))
 
 
 def sin(x: Term) -> Term:

@@ -84,6 +84,11 @@ def call(function: str, *args: Term) -> Term:
     return shared(function, lambda *given: [each_lane(function, *given)], 1, *args)[0]
 
 
+def cbrt(x: Term) -> Term:
+    """The C library's result for a denormal number is wrong while those are read as zero."""
+    return call("cbrt", x).unless(x.equals(0), x)
+
+
 def if_any(rare: Term, then: Callable[[], Sequence[Term]], usual: Sequence[Term]) -> list[Term]:
     """`then()` if any lane is rare. It must give the other lanes their usual values.
 
@@ -96,3 +101,14 @@ def if_any(rare: Term, then: Callable[[], Sequence[Term]], usual: Sequence[Term]
         condition = code.across("or", rare.value)
         branches[key] = code.when(condition, lambda: [t.value for t in then()], otherwise, True)
     return [Term(code, value) for value in branches[key]]
+
+
+def pinned(term: Term) -> Term:
+    """The term, computed here.
+
+    LLVM would move each of its instructions down past the branches that follow, towards its use.
+    A row of sines then runs out of registers.
+    """
+    term.code.declarations["llvm.fake.use"] = "declare void @llvm.fake.use(...)"
+    term.code.lines.append(f"call void (...) @llvm.fake.use({term.value})")
+    return term
