@@ -103,7 +103,9 @@ FLOAT |= {
     "searchsorted": lambda a, b: jnp.searchsorted(TABLE, a),
     "interp": lambda a, b: jnp.interp(a, TABLE, TABLE[::-1]),
 }
-if hasattr(lax, "fma"):
+if hasattr(lax, "log2"):
+    FLOAT["octave"] = lambda a, b: jnp.floor(jnp.log2(jnp.minimum(a, 8192)))
+if hasattr(lax, "fma") and "fma" in OPERATIONS:
     FLOAT["fma"] = lambda a, b: lax.fma(a, b, a)
 
 
@@ -250,7 +252,11 @@ def test_every_operation_on_every_type_has_its_meaning(tmp_path):
         for name, operation in OPERATIONS.items():
             if dtype.kind not in operation.kinds:
                 continue
-            args = (graph.apply("lt", a, b), a, b)[-operation.arity :]
+            args = (
+                (graph.apply("lt", a, b), a, b)
+                if name == "select"
+                else (a, b, a)[: operation.arity]
+            )
             results = {"same": [dtype], "bool": [BOOL], "any": types}[operation.result]
             if name == "bitcast":
                 results = [t for t in types if t.itemsize == dtype.itemsize and t != BOOL]

@@ -87,6 +87,7 @@ def fixed(y):
         lax.fori_loop(0, 5000, lambda _, x: jnp.cos(x), matrix[0, 0]),
         lax.scan(drawn, jax.random.key(1), length=3)[1][2],
         jax.random.normal(jax.random.key(2)),
+        jax.random.key_data(jax.random.split(jax.random.key(2, impl="rbg")))[1, 3] % 7,
         lax.fori_loop(0, 3, lambda _, x: x + jax.random.bits(jax.random.key(3)) % 99, 0.5),
         jnp.sort(matrix[0])[jax.random.randint(jax.random.key(4), (4,), 0, 5)].sum(),
         jax.jit(lambda y: (jax.scipy.special.gammaln(y), y))(y)[1],

@@ -19,7 +19,11 @@ PAIR = "pair"
 _TYPES = {"float32": "float", "bool": "uint_least8_t", "int8": "int_least8_t"}
 _TYPES |= {"uint8": "uint_least8_t"} | {n: f"{n}_t" for n in ("int16", "uint16", "int32", "uint32")}
 
-_SOURCE = importlib.resources.files(__package__).joinpath("library.c").read_text("utf-8")
+_SOURCE = (
+    importlib.resources.files("dcontrol.compiler.backends.c")
+    .joinpath("library.c")
+    .read_text("utf-8")
+)
 _LIBRARY = {
     re.findall(r"^static .*?(\w+)\(", definition, re.MULTILINE)[0]: definition
     for definition in _SOURCE.strip().split("\n\n")[1:]

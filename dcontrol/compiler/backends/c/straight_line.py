@@ -12,6 +12,7 @@ from typing import cast
 
 import jax
 import jax.core
+import jax.numpy as jnp
 import numpy as np
 from jax.core import ShapedArray
 from jax.extend.core import JaxprEqn, Literal, Var, jaxprs_in_params
@@ -22,6 +23,7 @@ from ...builder import counting
 from ...graph import Node, Unsupported, in_order
 from ...lowering import elementwise, keys, layout
 from ...lowering.lower import Lowering, Nodes, avals, layout_of
+from ...operations import DTYPES
 from .builder import AsWritten, NeedsLoop
 from .expressions import unsupported
 from .fixed import FixedValues
@@ -78,7 +80,7 @@ class StraightLine(Lowering):
             (aval,) = avals([atom])
             if isinstance(value, jax.core.Tracer):
                 return self._stand_in(aval, str(error))
-            if not jax.dtypes.issubdtype(aval.dtype, jax.dtypes.extended):
+            if not jnp.issubdtype(aval.dtype, jax.dtypes.extended):
                 value = np.asarray(value, aval.dtype)
             return self._fixed.named(cast(np.ndarray, value), frozenset())
 
@@ -105,12 +107,23 @@ class StraightLine(Lowering):
 
     def _lowered(self, equation: JaxprEqn, args: Nodes) -> Nodes:
         name = equation.primitive.name
+        if (odd := {arg.dtype for arg in args} - DTYPES) and not _is_call(equation):
+            raise Unsupported(f"values of type {odd.pop()}")
         if name in _RUNNING and args[0].size:
             return [self._running(_RUNNING[name], *args, **equation.params)]
-        results = super().equation(equation, args)
+        results = [self._log2(*args)] if name == "log2" else super().equation(equation, args)
         if name in _FUNCTIONS and results[0].dtype.kind == "f":
             return [self._graph.rounded(*results)]
         return results
+
+    def _log2(self, x: Node) -> Node:
+        """`n + log2(x / 2^n)` for the nearest whole n. Alone, the quotient misses some whole n."""
+        graph, quotient = self.graph, elementwise.RULES["log2"]
+        two, least, most = (graph.constant(value, x.dtype) for value in (2, -126, 127))
+        whole = graph.apply("round", quotient(graph, x))
+        whole = graph.apply("min", graph.apply("max", whole, least), most)
+        rest = graph.apply("div", x, graph.apply("pow", two, whole))
+        return graph.apply("add", whole, quotient(graph, rest))
 
     def _running(self, op: str, x: Node, *, axis: int, reverse: bool) -> Node:
         """Running totals of any length, written out."""
@@ -123,7 +136,9 @@ class StraightLine(Lowering):
         primitive, given = equation.primitive, map(self._fixed.value, args)
         with jax.core.eval_context():
             operands = [
-                jax.random.wrap_key_data(value, impl="threefry2x32") if keys.is_key(aval) else value
+                jax.random.wrap_key_data(jnp.asarray(value), impl="threefry2x32")
+                if keys.is_key(aval)
+                else value
                 for value, aval in zip(given, avals(equation.invars), strict=True)
             ]
             results = primitive.bind(*operands, **primitive.get_bind_params(equation.params))
@@ -167,7 +182,11 @@ class StraightLine(Lowering):
 
 
 def _is_float(node: Node) -> bool:
-    return jax.dtypes.issubdtype(node.dtype, np.inexact)
+    return jnp.issubdtype(node.dtype, np.inexact)
+
+
+def _is_call(equation: JaxprEqn) -> bool:
+    return any(True for _ in jaxprs_in_params(equation.params))
 
 
 def _draws(equation: JaxprEqn) -> bool:
@@ -177,5 +196,6 @@ def _draws(equation: JaxprEqn) -> bool:
 
 def _is_numerical(equation: JaxprEqn, args: Nodes) -> bool:
     """Whether it is a step such as a factorisation, of which JAX has the better implementation."""
-    is_call = any(True for _ in jaxprs_in_params(equation.params))
-    return any(map(_is_float, args)) and not (is_call or equation.primitive.name in _CHEAP)
+    return any(map(_is_float, args)) and not (
+        _is_call(equation) or equation.primitive.name in _CHEAP
+    )

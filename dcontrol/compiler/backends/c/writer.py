@@ -203,7 +203,7 @@ class Writer:
         return expression(op, args, node.args[-1].dtype, node.dtype)
 
     def _start(self, node: Node, op: str) -> None:
-        value = literal(identity(op, node.dtype)[()], node.dtype)
+        value = literal(identity(op, node.dtype).item(), node.dtype)
         value = f"pair_of({value}, 0.0f)" if node in self._paired else value
         self._assign(node, counting(node.shape), value)
 
