@@ -7,6 +7,7 @@ has a form for every operation here, and is tested against that meaning.
 import functools
 import math
 from collections.abc import Callable, Sequence
+from fractions import Fraction
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -52,6 +53,20 @@ def _quotient(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     return np.where(b == 0, ~np.zeros_like(a), (a - np.fmod(a, b)) // b)
 
 
+def _fused(a: np.ndarray, b: np.ndarray, c: np.ndarray) -> np.ndarray:
+    """`a * b + c`, rounded once."""
+
+    def exact(a: float, b: float, c: float) -> float:
+        if not all(map(math.isfinite, (a, b, c))):
+            return c if math.isfinite(a) and math.isfinite(b) else a * b + c
+        total = Fraction(a) * Fraction(b) + Fraction(c)
+        if abs(total) >= 2**1024 - 2**970:
+            return math.inf if total > 0 else -math.inf
+        return float(total) if total else a * b + c
+
+    return np.vectorize(exact, [float])(*(x.astype(float) for x in (a, b, c)))
+
+
 def _sign(a: np.ndarray) -> np.ndarray:
     return np.where(a == 0, a, np.sign(a))
 
@@ -92,6 +107,7 @@ OPERATIONS: dict[str, Operation] = {
     "mul": Operation(2, _NUMBERS, np.multiply),
     "div": Operation(2, _NUMBERS, _quotient, cost=6),
     "rem": Operation(2, _NUMBERS, _remainder, cost=20),
+    "fma": Operation(3, "f", _fused),
     "neg": Operation(1, _NUMBERS, np.negative),
     "abs": Operation(1, "fi", np.abs),
     "sign": Operation(1, _NUMBERS, _sign),

@@ -14,6 +14,7 @@ import numpy as np
 from jaxtyping import PyTree
 
 from ..runtime.arrays import Array, ArrayLike, is_eager
+from ..runtime.jit import Flat
 from ..runtime.registry import self_contained
 from ..runtime.user_code.dependencies import dependencies
 from ..runtime.user_code.function import (
@@ -160,6 +161,24 @@ def as_policy(policy: PolicyLike, plant: Plant, mode: Mode = Mode()) -> Policy:
         return PolicySnapshot.of(policy, *sizes, mode)
     _check_sizes(policy, *sizes, mode)
     return policy
+
+
+def flat_policy(policy: PolicyLike, plant: Plant, dtype: np.dtype) -> Flat[Policy]:
+    """`as_policy` in one precision, for a call that may take only microseconds.
+
+    The result holds the same arrays as `policy`, so all else of it can be used again for as long as
+    the policy's structure and all that its code reads stay the same.
+    """
+    given = Flat(policy)
+    blank = Flat.tree_unflatten(given.static, [None] * len(given.arrays)).tree()
+    shapes, reads = tuple((a.shape, a.dtype) for a in given.arrays), dependencies(blank)
+    key = (given.static, shapes, reads, plant.signals, dtype, jax.default_matmul_precision.value)
+    if reads is None or (static := _KNOWN.get(key)) is None:
+        checked = Flat(as_policy(policy, plant, Mode(only=dtype)))
+        if reads is None:
+            return checked
+        static = _remember(key, checked.static)
+    return Flat.tree_unflatten(static, given.arrays)
 
 
 def snapshot_of(policy: Policy, outputs: int, inputs: int, mode: Mode = Mode()) -> Policy:

@@ -11,7 +11,7 @@ from jaxtyping import Float, PyTree
 from ..compiler.rollouts.episodes import Episodes
 from ..errors import InputError
 from ..model.policy import Policy, has_user_code
-from ..model.policy_snapshot import as_policy
+from ..model.policy_snapshot import as_policy, flat_policy
 from ..model.task import Episode, Task, check_task
 from ..model.user_policy import PolicyLike
 from ..runtime import checks, cores, devices
@@ -19,7 +19,6 @@ from ..runtime.arrays import Array, ArrayLike
 from ..runtime.jit import Flat, jit
 from ..runtime.precision import default_float, precise
 from ..runtime.trees import like
-from ..runtime.user_code.snapshot import Mode
 from . import loop
 from .calibrate import calibrated
 from .rollout import ExternalInputs, Rollout, Rules, Transition, closed_loops, noise
@@ -34,19 +33,22 @@ class Program(eqx.Module):
 
     task: Task
 
+    # Equinox would make each method a pytree at each call, which takes as long as a small batch.
+    __getattribute__ = object.__getattribute__
+
     def cost(self, policy: PolicyLike, x0: ArrayLike, *, seed: int | Array = 0) -> Float[Array, ""]:
         """The stage costs summed over the horizon, averaged over the rows of `x0`.
 
         `seed` draws the plant's noise and the task's `vary` and `references`. The result is
         differentiable with respect to the policy, `x0` and this program's plant parameters.
         """
-        return self._run(policy, x0, seed, gradient=False)
+        return _run(self.task, policy, x0, seed, gradient=False)
 
     def value_and_grad(
         self, policy: PolicyLike, x0: ArrayLike, *, seed: int | Array = 0
     ) -> tuple[Array, PyTree]:
         """`cost`, and its gradient with respect to the policy's floating-point arrays."""
-        return self._run(policy, x0, seed, gradient=True)
+        return _run(self.task, policy, x0, seed, gradient=True)
 
     def backend(self, policy: PolicyLike) -> str:
         """ "native", or "XLA, because of ..." with what in this loop the native back end lacks."""
@@ -60,20 +62,22 @@ class Program(eqx.Module):
         jax.eval_shape(look, Flat((self.task, as_policy(policy, self.task.plant), x0, 0)))
         return "native" if found[0] is None else f"XLA, because of {found[0]}"
 
-    def _run(self, policy: PolicyLike, x0: ArrayLike, seed: int | Array, gradient: bool) -> PyTree:
-        n = len(self.task.plant.states)
-        if not isinstance(x0, jax.Array):
-            single = isinstance(x0, np.ndarray) and x0.dtype == np.float32
-            x0 = checks.real(x0, "x0").astype(np.float32 if single else default_float())
-        if x0.ndim not in (1, 2) or x0.shape[-1] != n or not x0.size:
-            raise InputError(f"`x0` must have shape (batch, {n}), but has shape {x0.shape}.")
-        given, dtype = policy, jnp.result_type(x0, 1.0)
-        if gradient or has_user_code(policy):  # A gradient is taken of the arrays as given.
-            policy = as_policy(policy, self.task.plant, Mode(only=dtype))
-        else:
-            policy = as_policy(policy, self.task.plant)
-        result = _mean_cost(self.task, policy, x0, checks.seed(seed), gradient)
-        return (result[0], like(given, result[1])) if gradient and policy is not given else result
+
+def _run(
+    task: Task, policy: PolicyLike, x0: ArrayLike, seed: int | Array, gradient: bool
+) -> PyTree:
+    plant = task.plant
+    n = len(plant.signals.states)
+    if not isinstance(x0, jax.Array):
+        single = isinstance(x0, np.ndarray) and x0.dtype == np.float32
+        x0 = checks.real(x0, "x0").astype(np.float32 if single else default_float())
+    if x0.ndim not in (1, 2) or x0.shape[-1] != n or not x0.size:
+        raise InputError(f"`x0` must have shape (batch, {n}), but has shape {x0.shape}.")
+    if not (gradient or has_user_code(policy)):  # Only a gradient needs the arrays as given.
+        return _mean_cost(task, Flat(as_policy(policy, plant)), x0, checks.seed(seed), False)
+    dtype = x0.dtype if x0.dtype == np.float32 else jnp.result_type(x0, 1.0)
+    result = _mean_cost(task, flat_policy(policy, plant, dtype), x0, checks.seed(seed), gradient)
+    return (result[0], like(policy, result[1])) if gradient else result
 
 
 def _drawn(task: Task, x0: Array, seed: int | Array) -> tuple[Episode, ExternalInputs]:
@@ -100,13 +104,18 @@ def _summed(
 
 
 @jit
-def _mean_cost(task: Task, policy: Policy, x0: Array, seed: int | Array, gradient: bool) -> PyTree:
+def _mean_cost(
+    task: Task, flat: Flat[Policy], x0: Array, seed: int | Array, gradient: bool
+) -> PyTree:
     episodes, external = _drawn(task, x0, seed)
 
     def cost(policy: Policy) -> Array:
         return devices.summed(_summed, (task, policy), 1 / len(episodes.x0), episodes, external)[0]
 
-    return eqx.filter_value_and_grad(cost)(policy) if gradient else cost(policy)
+    if not gradient:
+        return cost(flat.tree())
+    value, slopes = eqx.filter_value_and_grad(cost)(flat.tree())
+    return value, jax.tree.leaves(slopes)
 
 
 def compile(task: Task, policy: PolicyLike) -> Program:

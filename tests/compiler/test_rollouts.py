@@ -230,13 +230,11 @@ def test_old_kernels_are_unlinked_and_come_back_when_called():
     args = data(3, 5, 4, np.float32)
     function = gradient(losses(STEPS["network"])[1][0])
     first = jax.block_until_ready(function(*args))
-    before = {slot.key for slot in runtime.TABLE._slots} - {0}
-    code = machine.object_code(
-        "define void @chunk() { ret void } define void @finish() { ret void }", machine.host()
-    )
+    before = {slot.key for slot in runtime.TABLE.slots} - {0}
+    text = "define void @chunk() { ret void } define void @finish() { ret void }"
     for key in range(1, runtime.SLOTS + 1):
-        runtime.TABLE.load(key, code)
-    assert before.isdisjoint(slot.key for slot in runtime.TABLE._slots)
+        runtime.TABLE.load(key, runtime.source_of(text, machine.host())[1]).result()
+    assert before.isdisjoint(slot.key for slot in runtime.TABLE.slots)
     assert_close(function(*args), first, 0)
 
 

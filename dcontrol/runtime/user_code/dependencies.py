@@ -8,8 +8,9 @@ import dataclasses
 import dis
 import functools
 import sys
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable
 from types import CodeType, FunctionType, ModuleType
+from typing import NamedTuple
 
 import equinox as eqx
 import jax
@@ -42,10 +43,12 @@ class _NotPlain(Exception):
 
 def dependencies(value: object) -> Hashable | None:
     """Equal only if tracing `value` would give the same again; None if that cannot be told."""
+    found: list[Hashable] = []
     try:
-        return tuple(_walk(value, set()))
+        _walk(value, set(), found)
     except (_NotPlain, RecursionError, ValueError):  # The last: a closure's variable is not set.
         return None
+    return tuple(found)
 
 
 def _is_from(value: object, packages: frozenset[str]) -> bool:
@@ -57,44 +60,61 @@ def _is_from(value: object, packages: frozenset[str]) -> bool:
     return defined and home.partition(".")[0] in packages
 
 
-def _walk(value: object, seen: set[ByValue]) -> Iterator[Hashable]:
-    if value is None or type(value) in (bool, int, float, str) or isinstance(value, np.number):
-        yield repr(value)
-        return
-    if type(value) in (tuple, list, dict):
-        parts = [*value, *value.values()] if isinstance(value, dict) else value
-        yield type(value), len(parts)  # pyright: ignore[reportArgumentType]
-    elif isinstance(value, eqx.Module):
-        own, fields = is_self_contained(value), dataclasses.fields(value)
-        parts = [getattr(value, f.name) for f in fields if not (own and f.metadata.get("static"))]
-        parts += [] if own else [_Class(type(value))]
-        yield type(value)
+def _walk(value: object, seen: set[Hashable], found: list[Hashable]) -> None:
+    kind = type(value)
+    if kind in _PLAIN or isinstance(value, np.number):
+        return found.append(repr(value))
+    if kind in (tuple, list, dict):
+        parts = [*value, *value.values()] if kind is dict else value  # pyright: ignore
+        found.append((kind, len(parts)))  # pyright: ignore[reportArgumentType]
+    elif kind not in _BY_IDENTITY and isinstance(value, eqx.Module):
+        own = is_self_contained(value)
+        parts = [object.__getattribute__(value, name) for name in _fields(kind, own)]
+        parts += [] if own else [_Class(kind)]
+        found.append(kind)
     else:
-        yield (key := ByValue(value))
+        found.append(key := value if kind in _BY_IDENTITY else ByValue(value))
         parts = () if key in seen else _read_by(value)
         seen.add(key)
     for part in parts:  # pyright: ignore[reportGeneralTypeIssues]
-        yield from _walk(part, seen)
+        _walk(part, seen, found)
+    return None
 
 
-@dataclasses.dataclass(frozen=True)
-class _Class:
+@functools.lru_cache(maxsize=1024)
+def _fields(cls: type[eqx.Module], only_dynamic: bool) -> list[str]:
+    fields = dataclasses.fields(cls)
+    return [f.name for f in fields if not (only_dynamic and f.metadata.get("static"))]
+
+
+class _Class(NamedTuple):
     """A class whose methods may run, though it is not called to make an instance."""
 
     cls: type
 
 
+_PLAIN = frozenset({type(None), bool, int, float, str})
+_BY_IDENTITY = frozenset({FunctionType, ModuleType, CodeType, _Class})
+"""The usual objects, which need no `ByValue`."""
+
+
+@functools.lru_cache(maxsize=1024)
+def _users_classes(order: tuple[type, ...]) -> list[type]:
+    ours = _PURE | {"dcontrol", "builtins", "typing", "abc", "collections"}
+    return [base for base in order if not _is_from(base, ours)]
+
+
 def _read_by(value: object) -> list[object]:
-    if isinstance(value, jax.core.Tracer):
-        raise _NotPlain
-    if isinstance(value, jax.Array | CodeType) or _is_from(value, _PURE):
+    if isinstance(value, _Class):
+        return [part for base in _users_classes(value.cls.__mro__) for part in _attributes(base)]
+    if isinstance(value, CodeType) or _is_from(value, _PURE):
+        return []
+    if type(value) is not FunctionType and isinstance(value, jax.Array):
+        if isinstance(value, jax.core.Tracer):
+            raise _NotPlain
         return []
     if isinstance(value, type) and value.__bases__ == (tuple,) and hasattr(value, "_fields"):
         return _attributes(value, frozenset(value._fields))  # pyright: ignore[reportAttributeAccessIssue]
-    if isinstance(value, _Class):
-        ours = _PURE | {"dcontrol", "builtins", "typing", "abc", "collections"}
-        bases = [base for base in value.cls.__mro__ if not _is_from(base, ours)]
-        return [part for base in bases for part in _attributes(base)]
     if not isinstance(value, FunctionType):
         raise _NotPlain
     names = _global_names(value.__code__)

@@ -9,7 +9,7 @@ from .code import Code, Value, constant
 # `contract` lets a product and a sum become one fused instruction, as they do in XLA.
 _FLOAT = {"add": "fadd contract", "sub": "fsub contract", "mul": "fmul contract", "div": "fdiv"}
 _INTRINSICS = {"abs": "fabs", "round_even": "roundeven"}
-_INTRINSICS |= {name: name for name in ("floor", "ceil", "round", "sqrt")}
+_INTRINSICS |= {name: name for name in ("floor", "ceil", "round", "sqrt", "fma")}
 _FLOAT_TESTS = {"eq": "oeq", "ne": "une", "lt": "olt", "le": "ole"}
 _PLAIN = frozenset({"add", "sub", "mul", "and", "or", "xor"})
 _SHIFTS = {"shift_left": "shl", "shift_right_logical": "lshr", "shift_right_arithmetic": "ashr"}

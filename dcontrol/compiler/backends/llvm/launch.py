@@ -3,7 +3,6 @@
 The cut depends on the graph, the batch and the processor's vectors, never on the number of threads.
 """
 
-import functools
 from typing import NamedTuple
 
 import numpy as np
@@ -14,7 +13,7 @@ from ...operations import OPERATIONS
 from . import machine
 from .machine import Target
 from .module import module
-from .runtime import TABLE
+from .runtime import TABLE, source_of
 
 _MOST_CHUNKS = 256
 _MOST_PARTIAL_BYTES = 2**26
@@ -26,7 +25,7 @@ _PASSES = 8
 
 
 class Launch(NamedTuple):
-    """The attributes of a call to the handler: object code, and the `%Request` of `runtime.ll`."""
+    """The attributes of a call to the handler: the module, and the `%Request` of `runtime.ll`."""
 
     code: bytes
     request: np.ndarray
@@ -60,38 +59,16 @@ import os
 MULT = int(os.environ.get("MULT", 1))
 
 
-@functools.lru_cache(maxsize=64)
-def _compiled(key: "_Keyed") -> bytes:
-    return machine.object_code(*key.take())
-
-
-class _Keyed:
-    """A module's text and target, which a cache compares by digest and need not keep."""
-
-    def __init__(self, text: str, target: Target) -> None:
-        self.digest, self._source = machine.digest(text, target), [(text, target)]
-
-    def take(self) -> tuple[str, Target]:
-        return self._source.pop()
-
-    def __hash__(self) -> int:
-        return hash(self.digest)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Keyed) and other.digest == self.digest
-
-
 def launch(batched: Batched, batch: int) -> Launch:
     target = machine.host()
     lanes = lanes_for(batched, batch, target)
     text, scratch, partial = module(batched, lanes, target)
-    keyed = _Keyed(text, target)
-    code, key = _compiled(keyed), int.from_bytes(keyed.digest[:8], signed=True) or 1
-    TABLE.load(key, code)
+    key, source = source_of(text, target)
+    TABLE.load(key, source)
     tiles = -(-batch // lanes)
     roots = (*batched.episode.outputs, *filter(None, [batched.token]))
     total = tiles * work(Body(batched.episode.inputs, roots))
     most = min(_MOST_CHUNKS, _MOST_PARTIAL_BYTES // (partial or 1), total // (_WORTH_A_THREAD // 8))
     each = -(-tiles // max(1, min(tiles, most)))
     helpers = min(cores.COUNT - 1, -(-tiles // each) - 1, total // _WORTH_A_THREAD)
-    return Launch(code, np.array([key, batch, each * lanes, helpers, scratch, partial], np.int64))
+    return Launch(source, np.array([key, batch, each * lanes, helpers, scratch, partial], np.int64))

@@ -21,7 +21,7 @@
 %Job = type { i64, i64, i64, i64, ptr, ptr, ptr, ptr, %Request }
 
 @slots = global [SLOTS x %Slot] zeroinitializer
-@loader = global ptr null ; Python's (key, code, bytes) -> whether it has loaded that object code.
+@loader = global ptr null ; Python's (key, code, bytes) -> whether it has loaded that module.
 @gone = private constant [32 x i8] c"The kernel could not be loaded.\00"
 @full = private constant [43 x i8] c"There is not enough memory for the kernel.\00"
 
