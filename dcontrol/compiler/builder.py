@@ -211,7 +211,9 @@ class Graph:
             origins.size <= _LONGEST_PACK and all(self._is_at_hand(sources[k]) for k in used)
         ):
             pairs = zip(which.ravel().tolist(), places.ravel().tolist(), strict=True)
-            return self.pack([self.element(sources[k], i) for k, i in pairs], origins.shape, dtype)
+            return self.pack(
+                [self.element(sources[k], int(i)) for k, i in pairs], origins.shape, dtype
+            )
         if all(is_constant(sources[k]) for k in used):
             pool = [value_of(s) if is_constant(s) else np.zeros(s.size, dtype) for s in sources]
             return self.constant(np.concatenate([a.ravel() for a in pool])[origins], dtype)

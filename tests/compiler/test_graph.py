@@ -7,8 +7,10 @@ import numpy as np
 import pytest
 from jax import lax
 
+from dcontrol.compiler.builder import Graph
 from dcontrol.compiler.dependence import reaches
 from dcontrol.compiler.graph import Unsupported, bodies
+from dcontrol.compiler.lowering.lower import Lowering
 from tests.compiler import harness
 
 pytestmark = pytest.mark.usefixtures("x64")
@@ -111,6 +113,7 @@ REFUSED = {
     "bfloat16": lambda x: x.astype(jnp.bfloat16).astype(float),
     "key<rbg>": lambda x: jax.random.bits(jax.random.key(x[0].astype(int), impl="rbg")),
     "`eq` on random keys": lambda x: jax.random.key(x[0].astype(int)) == jax.random.key(0),
+    "`sort` on random keys": lambda x: lax.sort_key_val(x, jax.random.split(jax.random.key(0), 3)),
     "`reduce_precision`": lambda x: lax.reduce_precision(x, 5, 10),
     "apply": lambda x: x.at[0].apply(jnp.sin),
     "`lu` on a matrix of 65 by 65": lambda x: jnp.linalg.det(jnp.eye(65) * x[0]),
@@ -122,6 +125,14 @@ REFUSED = {
 def test_a_refusal_names_its_cause(cause):
     with pytest.raises(Unsupported, match=cause):
         body_of(REFUSED[cause], 3)
+
+
+def test_a_parameter_that_no_rule_knows_is_refused():
+    closed, graph = jax.make_jaxpr(lambda x: x[::-1])(np.ones(3)), Graph()
+    (reverse,) = closed.jaxpr.eqns
+    newer = reverse.replace(params=reverse.params | {"novel": True})
+    with pytest.raises(Unsupported, match="`rev` with the parameter 'novel'"):
+        Lowering(graph).equation(newer, [graph.input((3,), float)])
 
 
 def test_the_older_layout_of_random_numbers_is_refused():

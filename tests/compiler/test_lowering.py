@@ -126,6 +126,9 @@ DIFFERENTIABLE = {
         lambda x, w: lax.fori_loop(0, 3, lambda i, c: c * w[i] + i, x),
         lambda x, w: lax.scan(lambda c, r: (c / 2 + r @ x, jnp.sin(c)), x[0], w, reverse=True),
         nested_loops,
+        lambda x, w: lax.custom_root(
+            lambda y: y**3 - x, x, lambda *_: jnp.cbrt(x), lambda g, y: y / g(jnp.ones_like(y))
+        ),
     ],
     "solves": [
         lambda x, w: jnp.linalg.solve(square(x, w), x),

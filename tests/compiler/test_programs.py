@@ -177,6 +177,14 @@ class Program:
         change = self.one_of([places.add, places.max] + [places.set] * (not shape))
         return change(self.like(found.shape, x.dtype), mode=mode)
 
+    def mixed(self, x):
+        """Made to depend on other values, so that less of the program is dead."""
+        for _ in range(2):
+            other = self.any()
+            total = jnp.sum(wrapped(other), dtype=np.int32) % 3
+            x = x + self.like(x.shape, x.dtype) * total.astype(x.dtype)
+        return wrapped(x)
+
     def body(self, likes, rows=0):
         """A function that gives values of these shapes and types, and some more."""
         seed = self.below(2**30)
@@ -184,8 +192,9 @@ class Program:
         def function(*args):
             pool = [*self.pool, *args]
             inner = Program(np.random.default_rng(seed), self.real, pool, self.depth + 1)
-            inner.run(inner.below(5))
+            inner.run(inner.below(8))
             results = [inner.like(x.shape, x.dtype) for x in likes]
+            results = [inner.mixed(x) if inner.below(2) else x for x in results]
             return results, [inner.any() for _ in range(rows)]
 
         return function
@@ -232,7 +241,7 @@ def drawn(seed, batch):
     @jax.jit
     def function(*args):
         program = Program(np.random.default_rng([seed, 1]), real, args).run(14)
-        return program.pool[len(args) :: 3] + program.pool[-3:]
+        return [*program.pool[len(args) :: 5], *map(program.mixed, program.pool[-3:])]
 
     graph = Graph(small=maker.one_of([16, 16, 4, 1]))
     inputs = [graph.input(like.shape, like.dtype) for like in likes]
@@ -282,3 +291,23 @@ def test_products_of_awkward_shapes_in_every_layout(dtype):
             np.stack, zip(*(function(*(a[k] for a in args)) for k in range(batch)), strict=True)
         )
         assert_equal(harness.natively(batched, [a[:batch] for a in args], batch), expected)
+
+
+@pytest.mark.parametrize("batch", [1, 3])
+def test_what_a_loop_reads_early_outlives_the_temporaries_that_it_makes_later(batch):
+    def function(x):
+        w = wrapped(x @ x)
+
+        def step(c):
+            for _ in range(3):
+                c = wrapped(c @ c.T)
+            return c
+
+        early = lax.fori_loop(0, 3, lambda _, c: step(wrapped(c @ w)), x)
+        v = wrapped(early @ x)
+        nested = lambda c: (c[0] + 1, lax.fori_loop(0, 3, lambda _, d: step(wrapped(d @ v)), c[1]))
+        return lax.while_loop(lambda c: c[0] < x[0, 0], nested, (-1.0, x))[1]
+
+    x = np.random.default_rng(0).integers(1, 5, (batch, 6, 6)).astype(float)
+    batched = harness.lowered(function, [x], [True])
+    assert_equal(harness.natively(batched, [x], batch), harness.by_reference(batched, [x], batch))

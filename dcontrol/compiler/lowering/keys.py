@@ -58,7 +58,7 @@ def _seed(graph: Graph, seed: Node, **_: object) -> Nodes:
     return [graph.stacked([graph.convert(word, WORD) for word in (high, seed)], -1)]
 
 
-def _split(graph: Graph, key: Node, *, shape: Shape) -> Nodes:
+def _split(graph: Graph, key: Node, *, shape: Shape, **_: object) -> Nodes:
     return [graph.stacked(_hashed_counters(graph, key, shape), -1)]
 
 

@@ -27,16 +27,19 @@ from .convolution import convolution
 Nodes = list[Node]
 
 _CALLS = {"jit": "jaxpr", "remat2": "jaxpr", "custom_vmap_call": "call"}
-_CALLS |= dict.fromkeys(("custom_jvp_call", "custom_vjp_call", "closed_call"), "call_jaxpr")
+_CALLS |= dict.fromkeys(
+    ("custom_jvp_call", "custom_vjp_call", "closed_call", "eval_jaxpr"), "call_jaxpr"
+)
 _COPIES = frozenset(
     "copy stop_gradient optimization_barrier name device_put sharding_constraint pvary".split()  # noqa: SIM905
 )
+_UNDEFINED = frozenset({"empty", "empty2"})
 _REDUCTIONS = {f"reduce_{name}": name for name in ("max", "min", "and", "or", "xor")}
 _REDUCTIONS |= {"reduce_sum": "add", "reduce_prod": "mul"}
 _SCATTERS = {f"scatter-{name}": name for name in ("add", "sub", "mul", "max", "min")}
 _SCATTERS |= {"scatter": None}
 _KEY_MOVES = frozenset({"select_n", "gather", "scatter", "dynamic_slice", "dynamic_update_slice"})
-_RULES: dict[str, Callable[..., Nodes]] = {**keys.RULES, **linalg.RULES, **ordering.RULES}
+_RULES: dict[str, Callable[..., Nodes]] = {**linalg.RULES, **ordering.RULES}
 
 
 def avals(atoms: Iterable[Var | Literal]) -> list[ShapedArray]:
@@ -66,7 +69,7 @@ class Lowering:
 
     def call(self, function: ClosedJaxpr | Jaxpr, args: Sequence[Node]) -> Nodes:
         """The nodes for the results of a jaxpr."""
-        jaxpr = getattr(function, "jaxpr", function)
+        jaxpr = cast(Jaxpr, getattr(function, "jaxpr", function))
         values = dict(zip(jaxpr.invars, args, strict=True))
         for var, value in zip(jaxpr.constvars, getattr(function, "consts", ()), strict=True):
             values[var] = self.known(value, var)
@@ -98,10 +101,20 @@ class Lowering:
         dtype = layout_of(aval)[1]
         if keys.is_key(aval):
             with jax.core.eval_context():
-                value = jax.random.key_data(value)
+                value = jax.random.key_data(cast(jax.Array, value))
         return self.graph.constant(value, dtype)
 
     def equation(self, equation: JaxprEqn, args: Nodes) -> Nodes:
+        try:
+            return self._by_rule(equation, args)
+        except TypeError as error:  # A later JAX may give a primitive another parameter.
+            _, found, parameter = str(error).partition("unexpected keyword argument ")
+            if not found:
+                raise
+            name = equation.primitive.name
+            raise Unsupported(f"the operation `{name}` with the parameter {parameter}") from error
+
+    def _by_rule(self, equation: JaxprEqn, args: Nodes) -> Nodes:
         name, params, graph = equation.primitive.name, equation.params, self.graph
         if name in _CALLS:
             if "error_if" in params.get("name", ""):
@@ -110,16 +123,18 @@ class Lowering:
         if equation.effects and name not in _CONTROL:
             raise Unsupported(f"the operation `{name}`, which has an effect")
         outs = [layout_of(aval) for aval in avals(equation.outvars)]
-        if not any(math.prod(shape) for shape, _ in outs) and not equation.effects:
+        if name in _UNDEFINED or not (equation.effects or any(math.prod(s) for s, _ in outs)):
             return [graph.zeros(*out) for out in outs]
         if name in _COPIES:
             return args
         if name in _CONTROL:
             return getattr(self, _CONTROL[name])(equation, args)
-        if name in _RULES:
-            return _RULES[name](graph, *args, **params)
+        if name in keys.RULES:
+            return keys.RULES[name](graph, *args, **params)
         if any(map(keys.is_key, avals([*equation.invars, *equation.outvars]))):
             return self._on_keys(equation, args)
+        if name in _RULES:
+            return _RULES[name](graph, *args, **params)
         return self._on_numbers(equation, args, *outs[0])
 
     def _on_numbers(self, equation: JaxprEqn, args: Nodes, shape: Shape, dtype: np.dtype) -> Nodes:
@@ -164,8 +179,6 @@ class Lowering:
         match name:
             case "iota":
                 return graph.constant(np.indices(shape)[params["dimension"]], dtype)
-            case "empty" | "empty2":
-                return graph.zeros(shape, dtype)
             case "dot_general":
                 left, right = (graph.convert(arg, dtype) for arg in args)
                 return graph.reshape(

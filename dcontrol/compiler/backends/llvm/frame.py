@@ -14,7 +14,7 @@ from ...builder import counting
 from ...graph import FREE, Body, Node
 from ...operations import OPERATIONS, identity
 from .arithmetic import apply
-from .code import LONG, Value, Values, constant
+from .code import LONG, Index, Value, Values, constant
 from .memory import Memory, View
 from .products import product
 from .varying import Analysis
@@ -275,8 +275,10 @@ class Frame:
 
     def _product(self, node: Node) -> View:
         memory = self._memory
-        views = (*map(self.view, node.args), self._room(node))
-        self._code.loop(
-            node.shape[0], lambda i, _: product(memory, *(memory.row(v, i) for v in views))
-        )
-        return views[2]
+        (a, b), room = map(self.view, node.args), self._room(node)
+
+        def one(i: Index, _: object) -> None:
+            product(memory, memory.row(a, i), memory.row(b, i), memory.row(room, i))
+
+        self._code.loop(node.shape[0], one)
+        return room

@@ -201,7 +201,8 @@ class Memory:
             return self.load(self.shifted(view, index, 1))
         dtype, lanes = _stored(view.dtype), index.lanes
         kind, every = type_of(dtype, lanes), f"<{lanes} x i1> splat (i1 true)"
-        text = f"call {kind} @llvm.masked.gather({self._pointers(view, index)}, {every}, {kind} poison)"
+        pointers = self._pointers(view, index)
+        text = f"call {kind} @llvm.masked.gather({pointers}, {every}, {kind} poison)"
         return self._as(view.dtype, Value(self.code.impure(text), dtype, lanes))
 
     def store_at(self, view: View, index: Value, value: Value) -> None:
