@@ -112,7 +112,8 @@ def _suits(equation: JaxprEqn) -> bool:
     return (
         equation.primitive.name not in _XLA
         and all(
-            aval.size <= _LARGEST and aval.dtype in DTYPES
+            (aval.size <= _LARGEST or equation.primitive.name in ("scan", "while"))
+            and aval.dtype in DTYPES
             for aval in avals((*equation.invars, *equation.outvars))
         )
         and all(_suits(e) for inner in jaxprs_in_params(equation.params) for e in inner.eqns)

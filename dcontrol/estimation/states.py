@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float
 
+from ..compiler.scalar import native
 from ..errors import InputError
 from ..linear import matrices
 from ..model.log import Log, check_same_signals, held_inputs
@@ -80,6 +81,7 @@ def _arrays(plant: Plant, log: Data) -> _Pair:
 
 
 @jit
+@native
 def _run(plant: Plant, data: _Pair, noise: list[Array], prior: Belief, passes: _Passes) -> States:
     (u, y), (process, sensor), prior = cast((data, noise, prior), data[1].dtype)
     fresh = jnp.zeros(len(y), bool)

@@ -16,13 +16,19 @@ import numpy as np
 import scipy.linalg
 from jax import lax
 
+from ..compiler.scalar import native
 from ..runtime.arrays import Array, Scalar
 
 M = TypeVar("M", bound=Array)
 """A result is of the same library as the arguments."""
 T = TypeVar("T")
 
-SMALL = 8
+import os
+
+SMALL = int(os.environ.get("DS", 8))
+
+_NATIVE = int(os.environ.get("NAT", 32))
+"""For matrices with more rows than this, LAPACK and XLA's products are faster than a kernel."""
 
 lapack = cast(ModuleType, scipy.linalg.lapack)
 """Called directly, as NumPy's and SciPy's wrappers take longer than small matrices do."""
@@ -143,22 +149,12 @@ def iterate(active: Callable[[T], Scalar], update: Callable[[T], T], state: T) -
 
 
 def as_one_kernel(function: Callable[..., T]) -> Callable[..., T]:
-    """An iterative solver, arranged for the CPU. It must not be differentiated.
-
-    Inside a loop, XLA runs the steps of a small solver in order on one thread; at the top level it
-    hands them between threads, which takes ten times as long as they do. A batch is solved one
-    problem at a time, so that each stays in cache and stops when it has converged.
-    """
-
-    def once(*args: Array) -> T:
-        blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(function, *args))
-        start: tuple = (lax.optimization_barrier(jnp.array(True)), args, blank)
-        return lax.while_loop(lambda s: s[0], lambda s: (False, s[1], function(*s[1])), start)[2]
+    """An iterative solver, as machine code if its arrays are JAX's. It must not be differentiated."""
 
     def call(*args: Array) -> T:
-        if module(*args) is np or jax.default_backend() != "cpu":
+        if module(*args) is np or max(len(a) for a in args) > _NATIVE:
             return function(*args)
-        return jax.custom_batching.sequential_vmap(once)(*map(jnp.asarray, args))
+        return native(function)(*map(jnp.asarray, args))
 
     return call
 

@@ -11,10 +11,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float, PyTree
 
+from ..compiler.packed import packed
 from ..errors import InputError
 from ..runtime import checks
 from ..runtime.arrays import Array, ArrayLike, cast, is_concrete, is_eager
-from ..runtime.jit import jit
 from ..runtime.registry import stored
 from ..runtime.user_code.function import UserFunction
 from . import signals as sig
@@ -165,12 +165,12 @@ class Plant(eqx.Module):
         )
 
 
-@jit(packed=True)
+@packed
 def _step(plant: Plant, x: Array, u: Array) -> Array:
     return plant.advance(x, plant.limit(u))
 
 
-@jit(packed=True)
+@packed
 def _observe(plant: Plant, x: Array, u: Array) -> Array:
     return plant.measure(x, plant.limit(u))
 

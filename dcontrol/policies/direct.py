@@ -9,6 +9,7 @@ import numpy as np
 import optax
 from jaxtyping import Float
 
+from ..compiler.packed import packed
 from ..errors import InputError
 from ..estimation.estimator import Estimate, Estimator
 from ..estimation.states import data_prior
@@ -155,7 +156,7 @@ def _init(policy: DirectControl, y: Array) -> DirectState:
     return DirectState(policy.estimator.init(policy.plant, y, u), u)
 
 
-@jit(packed=True)
+@packed
 def _step(
     policy: DirectControl, state: DirectState, y: Array, applied: Array | None
 ) -> tuple[DirectState, Array]:

@@ -1,18 +1,15 @@
 """The one `jit` of the library."""
 
 import functools
-import math
 from collections.abc import Callable, Hashable, Sequence
-from types import ModuleType
 from typing import Generic, ParamSpec, Self, TypeVar, overload
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from .arrays import Array, is_eager
 from .code_limit import CODE_LIMIT
-from .precision import full_precision, precise
+from .precision import full_precision
 from .trees import ByValue
 
 P = ParamSpec("P")
@@ -26,11 +23,6 @@ _OPTIMISED = {"xla_cpu_prefer_vector_width": 512}
 _BRIEF = {"xla_backend_optimization_level": 0}
 if jax.__version_info__ < (0, 11):
     _BRIEF["xla_cpu_use_fusion_emitters"] = False  # The older code generator is quicker.
-
-_PACKABLE = frozenset(map(np.dtype, ("float64", "float32", "int32", "bool")))
-"""The types that float64 holds exactly."""
-
-_MOST_PACKED = 10_000
 
 
 @jax.tree_util.register_pytree_node_class
@@ -62,77 +54,34 @@ class Flat(Generic[T]):
         return flat
 
 
-@jax.tree_util.register_pytree_node_class
-class _Packed:
-    """A tree's arrays as one float64 vector, and the layout by which to get them back."""
-
-    def __init__(self, layout: tuple, vector: Array) -> None:
-        self.layout, self.vector = layout, vector
-
-    @staticmethod
-    def of(flat: Flat, xp: ModuleType) -> "_Packed":
-        kinds = tuple((a.shape, a.dtype) for a in flat.arrays)
-        vector = xp.concatenate([xp.asarray(a).ravel() for a in flat.arrays], dtype=np.float64)
-        return _Packed((flat.static, kinds), vector)
-
-    def flat(self, xp: ModuleType) -> Flat:
-        (static, kinds), vector, arrays, start = self.layout, xp.asarray(self.vector), [], 0
-        for shape, dtype in kinds:
-            end = start + math.prod(shape)
-            arrays.append(vector[start:end].reshape(shape).astype(dtype)[()])
-            start = end
-        return Flat.tree_unflatten(static, arrays)
-
-    def tree_flatten(self) -> tuple[list[Array], tuple]:
-        return [self.vector], self.layout
-
-    @classmethod
-    def tree_unflatten(cls, layout: tuple, children: Sequence[Array]) -> Self:
-        return cls(layout, *children)
-
-
 @overload
-def jit(function: Callable[P, T], *, brief: bool = ..., packed: bool = ...) -> Callable[P, T]: ...
+def jit(function: Callable[P, T], *, brief: bool = ...) -> Callable[P, T]: ...
 @overload
-def jit(*, brief: bool = ..., packed: bool = ...) -> Callable[[Callable[P, T]], Callable[P, T]]: ...
-def jit(function: Callable | None = None, *, brief: bool = False, packed: bool = False) -> Callable:
+def jit(*, brief: bool = ...) -> Callable[[Callable[P, T]], Callable[P, T]]: ...
+def jit(function: Callable | None = None, *, brief: bool = False) -> Callable:
     """`jax.jit` at full precision, in which every leaf that is no array is static. No keywords.
 
     `eqx.filter_jit` does not serve: it passes XLA no options and makes no views.
 
     Args:
         brief: for a program that does little work. It compiles in a third of the time.
-        packed: for an eager call of microseconds, where handing over each array would cost more
-            than the work. One array goes in and one comes out. It implies `precise`.
     """
     if function is None:
-        return functools.partial(jit, brief=brief, packed=packed)
+        return functools.partial(jit, brief=brief)
 
-    def call(given: Flat | _Packed) -> Flat | _Packed:
+    def call(given: Flat) -> Flat:
         CODE_LIMIT.has_grown = True
         with full_precision():
-            if isinstance(given, Flat):
-                return Flat(function(*given.tree()))
-            return _Packed.of(Flat(function(*given.flat(jnp).tree())), jnp)
+            return Flat(function(*given.tree()))
 
     call.__name__ = function.__name__
     inner, outer = jax.jit(call), jax.jit(call, compiler_options=_BRIEF if brief else _OPTIMISED)
 
-    def run(flat: Flat) -> object:
-        return (outer if is_eager() else inner)(flat).tree()
-
-    run_precisely = precise(run)
-
     @functools.wraps(function)
     def wrapped(*args: object) -> object:
-        flat, eager = Flat(args), is_eager()
+        eager = is_eager()
         if eager and CODE_LIMIT.has_grown:
             CODE_LIMIT.enforce()
-        if not packed:
-            return run(flat)
-        if not (eager and all(a.dtype in _PACKABLE and a.size < _MOST_PACKED for a in flat.arrays)):
-            return run_precisely(flat)
-        with jax.enable_x64(True):
-            return outer(_Packed.of(flat, np)).flat(np).tree()
+        return (outer if eager else inner)(Flat(args)).tree()
 
     return wrapped

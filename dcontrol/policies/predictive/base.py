@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ...compiler.scalar import native
+from ...compiler.packed import packed
 from ...errors import InputError
 from ...estimation.disturbed import Disturbed
 from ...estimation.estimator import Estimate, Estimator
@@ -203,8 +203,7 @@ def _init(policy: Predictive, y: Array) -> PlanningState:
     return PlanningState(estimate, outcome, u)
 
 
-@jit(packed=True)
-@native
+@packed
 def _step(
     policy: Predictive,
     state: PlanningState,

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from ...compiler.packed import packed
 from ...errors import InputError
 from ...linear.dense import product
 from ...linear.equations.riccati import RiccatiSolution
@@ -126,7 +127,7 @@ def _step(
     return _planned(policy, solution, state, seen, y, reference, last)
 
 
-_compiled_step, _precise_step = jit(_step, packed=True), precise(_step)
+_compiled_step, _precise_step = packed(_step), precise(_step)
 
 
 @jit
