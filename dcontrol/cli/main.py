@@ -1,6 +1,7 @@
 """Parse arguments, call the library, set the exit status: 0 holds, 1 falls short, 2 bad input."""
 
 import contextlib
+import gc
 import itertools
 import json
 import warnings
@@ -33,6 +34,9 @@ Disk = Annotated[float | None, typer.Option(help="Least disk margin.")]
 @contextlib.contextmanager
 def _command() -> Iterator[None]:
     """Turn the library's errors into a line and an exit status."""
+    # A command makes millions of objects that it keeps. Looking among them for garbage at Python's
+    # usual rate takes a tenth of its time.
+    gc.set_threshold(200_000, 20, 100)
     _keep_compiled_code()
     warnings.formatwarning = lambda message, *_, **__: f"Warning: {message}\n"
     try:

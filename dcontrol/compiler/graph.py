@@ -159,3 +159,8 @@ class Batched(NamedTuple):
     token: Node | None = None
     summary: Body = Body((), ())
     seeds: int = 0
+
+    @property
+    def whole(self) -> Body:
+        """The episode, with its token as one more output."""
+        return Body(self.episode.inputs, (*self.episode.outputs, *filter(None, [self.token])))

@@ -4,6 +4,7 @@ XLA would launch each of them apart, and take far longer to compile them.
 """
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import ParamSpec, TypeVar
 
@@ -19,21 +20,20 @@ from .builder import Graph
 from .graph import Batched, Body
 from .jaxprs import Atom, Inlined, assembled, needed, obstacle, reads
 from .kernel import Axes, Kernel, inputs_of, kernel_p
-from .lowering.lower import Lowering, avals
-from .operations import DTYPES
+from .lowering.keys import is_key
+from .lowering.lower import Lowering, avals, has_rule
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
-_LARGEST = 2**16
+_LARGEST = 2**19
 """XLA is better at an array of more elements than this, as it shares that between threads."""
 
 _FEWEST = 8
 """Fewer equations than this are not worth a kernel."""
 
-import os
-
-_SMALL = int(os.environ.get("SS", 16))
+_SMALL = 8
+"""Without lanes, a larger array than this is better as vectors along its rows than as scalars."""
 
 
 class Function(Kernel):
@@ -58,7 +58,7 @@ class Function(Kernel):
         return super().jaxpr if any(self._own) else self._closed
 
     def graph(self) -> Batched:
-        graph = Graph(small=_SMALL)
+        graph = Graph() if any(self._own) else Graph(small=_SMALL)
         inputs = inputs_of(graph, self.args, self._own)
         outputs = Lowering(graph).call(self._closed, inputs)
         return Batched(Body(tuple(inputs), tuple(outputs)), self._own)
@@ -89,19 +89,7 @@ def native(function: Callable[P, T]) -> Callable[P, T]:
     return wrapped
 
 
-_XLA = frozenset(
-    [
-        "eig",
-        "eigh",
-        "svd",
-        "schur",
-        "hessenberg",
-        "conv_general_dilated",
-        "fft",
-        "householder_product",
-        "geqrf",
-    ]
-)
+_MOST_PRODUCTS = 2**21
 
 
 def _suits(equation: JaxprEqn) -> bool:
@@ -109,13 +97,13 @@ def _suits(equation: JaxprEqn) -> bool:
     if equation.primitive is kernel_p:
         kernel = equation.params["kernel"]
         return isinstance(kernel, Function) and kernel.batch == 1
+    name, values = equation.primitive.name, avals((*equation.invars, *equation.outvars))
+    sizes = [getattr(aval, "size", 0) for aval in values]
+    if name in ("dot_general", "conv_general_dilated") and math.prod(sizes) > _MOST_PRODUCTS**2:
+        return False
     return (
-        equation.primitive.name not in _XLA
-        and all(
-            (aval.size <= _LARGEST or equation.primitive.name in ("scan", "while"))
-            and aval.dtype in DTYPES
-            for aval in avals((*equation.invars, *equation.outvars))
-        )
+        has_rule(equation)
+        and (max(sizes, default=0) <= _LARGEST or name in ("scan", "while"))
         and all(_suits(e) for inner in jaxprs_in_params(equation.params) for e in inner.eqns)
     )
 
@@ -143,8 +131,12 @@ def _in_stages(closed: ClosedJaxpr, args: Sequence[Array]) -> list[Array]:
         sources = reads(equations, wanted)
         given = [var for var in values if var in sources]
         part = assembled(closed.jaxpr, given, wanted, needed(fixed, sources) + equations, known)
-        kernel = Function(part, [False] * len(given), 1)
-        return list((kernel if as_kernel else kernel.plain)(*(values[var] for var in given)))
+        args = [values[var] for var in given]
+        if not as_kernel:
+            return jax.core.eval_jaxpr(part.jaxpr, part.consts, *args)
+        if any(map(is_key, (*part.in_avals, *part.out_avals))):
+            return _with_keys_as_words(part, args)
+        return Function(part, [False] * len(given), 1)(*args)
 
     for stage in sorted(stages):
         equations = stages.pop(stage)
@@ -154,6 +146,25 @@ def _in_stages(closed: ClosedJaxpr, args: Sequence[Array]) -> list[Array]:
         results = evaluate(equations, wanted, stage % 2 == 0 and is_worth)
         values.update(zip(wanted, results, strict=True))
     return evaluate([], outputs, False)
+
+
+def _with_keys_as_words(closed: ClosedJaxpr, args: Sequence[Array]) -> list[Array]:
+    """A kernel takes and gives random keys as their integers."""
+
+    def unwrapped(arrays: Sequence[Array]) -> list[Array]:
+        return [jax.random.key_data(a) if is_key(jax.typeof(a)) else a for a in arrays]
+
+    def wrapped(arrays: Sequence[Array], likes: Sequence[ShapedArray]) -> list[Array]:
+        wrap = functools.partial(jax.random.wrap_key_data, impl="threefry2x32")
+        return [wrap(a) if is_key(like) else a for a, like in zip(arrays, likes, strict=True)]
+
+    def on_words(*words: Array) -> list[Array]:
+        given = wrapped(words, closed.in_avals)
+        return unwrapped(jax.core.eval_jaxpr(closed.jaxpr, closed.consts, *given))
+
+    words = unwrapped(args)
+    kernel = Function(jax.make_jaxpr(on_words)(*words), [False] * len(words), 1)
+    return wrapped(kernel(*words), closed.out_avals)
 
 
 def _has_body(equation: JaxprEqn) -> bool:

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 import numpy as np
-import scipy.optimize
+import scipy
 
 from ..solvers import regression
 from ..solvers.regression import covariance, regress, squared_norms, whitener

@@ -9,8 +9,8 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
+import scipy
 import scipy.linalg
-import scipy.optimize
 from jaxtyping import Float
 
 from ..errors import SolveError

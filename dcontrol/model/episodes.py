@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from ..compiler.scalar import native
 from ..errors import InputError
 from ..runtime.jit import jit
 from ..runtime.trees import chosen
@@ -17,6 +18,7 @@ MOST_CORNERS = 64
 
 
 @jit(brief=True)
+@native
 def draw(task: Task, key: jax.Array, count: int, dtype: np.dtype | type) -> Episode:
     """`count` random episodes."""
     return jax.vmap(lambda key: task.draw(key, dtype))(jax.random.split(key, count))

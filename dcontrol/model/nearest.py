@@ -11,7 +11,7 @@ from typing import cast
 import jax
 import jax.numpy as jnp
 import numpy as np
-from scipy.optimize import least_squares
+import scipy
 
 from ..runtime.arrays import Array
 from ..runtime.jit import jit
@@ -52,7 +52,9 @@ def nearest_equilibrium(plant: Plant, rows: np.ndarray, targets: Array) -> trim.
         return np.r_[residual(values[0]), pull * (point - centre)], np.vstack([J, np.diag(pull)])
 
     first = residual(values) * np.r_[np.full(n, 0.01), np.ones(len(rows))]
-    fit = cast(Callable, functools.partial(least_squares, x_scale=scale, max_nfev=100))
+    fit = cast(
+        Callable, functools.partial(scipy.optimize.least_squares, x_scale=scale, max_nfev=100)
+    )
     starts = points[np.argsort(np.sum(first**2, 1))[:_TRIES]]
     results = [fit(lambda z: at(z)[0], start, lambda z: at(z)[1]) for start in starts]
     x, u = np.split(min(results, key=lambda result: result.cost).x, [n])

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from itertools import pairwise
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -20,8 +21,8 @@ class Trunk(eqx.Module):
 
     def __init__(self, inputs: int, hidden: Sequence[int], rng: np.random.Generator) -> None:
         shapes = list(pairwise([inputs, *hidden]))
-        self.weights = tuple(jnp.asarray(rng.normal(0, a**-0.5, (b, a))) for a, b in shapes)
-        self.biases = tuple(jnp.asarray(rng.normal(0, 0.3, b)) for _, b in shapes)
+        self.weights = tuple(jax.device_put(rng.normal(0, a**-0.5, (b, a))) for a, b in shapes)
+        self.biases = tuple(jax.device_put(rng.normal(0, 0.3, b)) for _, b in shapes)
 
     def __call__(self, x: Array) -> Array:
         for weight, bias in zip(self.weights, self.biases, strict=True):

@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from ..compiler.scalar import native
 from ..model import episodes as drawing
 from ..model.integrator import Integrator, change
 from ..model.plant import Plant
@@ -102,6 +103,7 @@ def _trajectories(
 
 
 @jit(brief=True)
+@native
 def _errors(
     plant: Plant,
     scheme: Scheme,

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float
 
+from ..compiler.scalar import native
 from ..design.tolerance import Settling, is_on_goal, settling
 from ..model import episodes as drawing
 from ..model.policy import Policy
@@ -72,6 +73,7 @@ def settled(task: Task, x: Array, goals: Array, ok: Array, tolerance: Array) -> 
 
 
 @jit
+@native
 def _judge(
     task: Task, policy: Policy, seed: int | Array, count: int, rule: Settling
 ) -> tuple[Evaluation, Trajectory, Array]:

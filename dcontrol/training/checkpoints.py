@@ -47,7 +47,8 @@ class Checkpoints:
             return jax.tree.structure(like).unflatten(found)
         result = to_numpy(function(*args))
         leaves = [np.array(leaf, order="C") for leaf in jax.tree.leaves(result)]
-        named = {f"{_digest(leaves)}.{i:05}": leaf for i, leaf in enumerate(leaves)}
+        digest = _digest(leaves)
+        named = {f"{digest}.{i:05}": leaf for i, leaf in enumerate(leaves)}
         try:
             self._folder.mkdir(parents=True, exist_ok=True)
             write_atomically(path, safetensors.numpy.save(named))

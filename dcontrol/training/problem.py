@@ -114,7 +114,10 @@ def _targets(task: Task, episodes: Episode, goals: Equilibrium, steps: Array) ->
 
 
 def problem_for(task: Task, design: LocalDesign, seed: int, stabilize: bool) -> TrainingProblem:
-    """The problem in float64. Without `stabilize` the cost stays as the user wrote it."""
+    """The problem in float64, with the task's integration as it is.
+
+    Without `stabilize` the cost stays as the user wrote it.
+    """
     model, n = design.model, len(task.goal.x)
     scale = np.concatenate([model.x_scale[:n], model.u_scale])
     with jax.enable_x64(True):

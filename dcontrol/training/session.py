@@ -126,9 +126,10 @@ class Session:
         design, options = self._design, self._options
         program = compile(self._task, start.policy)
         side_by_side = may_share(program.task, as_policy(start.policy, program.task.plant))
-        problem = problem_for(program.task, design, self._seed, options.stabilize)
+        problem = problem_for(self._task, design, self._seed, options.stabilize)
         problem = dataclasses.replace(
             problem,
+            task=program.task,
             slack=np.where(
                 bool(self._pretraining) and self._pretraining.ignored, np.inf, problem.slack
             ),

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import PyTree
 
 from .. import tuning
+from ..compiler.scalar import native
 from ..model.policy import Policy
 from ..model.task import Task
 from ..model.training_hooks import Parametrization
@@ -34,6 +35,7 @@ class Validation(NamedTuple):
 
 
 @jit
+@native
 def validate(
     problem: TrainingProblem, parameters: Parametrization, draws: Draws, spread: Scalar
 ) -> tuple[Policy, Validation, Batches]:

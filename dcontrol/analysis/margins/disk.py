@@ -9,7 +9,7 @@ of a stretch come from an eigenvalue problem. So the margin is never above the t
 from typing import cast
 
 import numpy as np
-import scipy.optimize
+import scipy
 from jaxtyping import Complex, Float
 
 from ...linear.balancing import balancing

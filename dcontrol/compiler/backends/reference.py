@@ -100,11 +100,7 @@ def _scattered(node: Node, array: np.ndarray, indices: np.ndarray, new: np.ndarr
 def run(batched: Batched, args: Sequence[np.ndarray], batch: int) -> Arrays:
     """The episodes' outputs, stacked, and then those of the summary."""
     totals = [np.zeros(total.shape, total.dtype) for total in batched.summary.inputs]
-    inputs, outputs = batched.episode.inputs, batched.episode.outputs
-    body, interpreter = (
-        Body(inputs, (*outputs, *filter(None, [batched.token]))),
-        Interpreter(totals),
-    )
+    body, outputs, interpreter = batched.whole, batched.episode.outputs, Interpreter(totals)
     rows = [
         interpreter.run(
             body, [a[k] if own else a for a, own in zip(args, batched.own, strict=True)]

@@ -318,6 +318,22 @@ _CONTROL = {
 }
 
 
+_OTHERS = ("iota", "dot_general", "conv_general_dilated", "gather")
+_OTHERS += ("dynamic_slice", "dynamic_update_slice")
+_KNOWN = frozenset().union(
+    *(_CALLS, _COPIES, _UNDEFINED, _REDUCTIONS, _SCATTERS, _RULES, _CONTROL, _OTHERS),
+    *(keys.RULES, elementwise.RULES, layout.MOVES),
+)
+
+
+def has_rule(equation: JaxprEqn) -> bool:
+    """Whether the primitive and the types are known. The rule itself may still refuse."""
+    return equation.primitive.name in _KNOWN and all(
+        keys.is_key(aval) or getattr(aval, "dtype", None) in DTYPES
+        for aval in avals((*equation.invars, *equation.outvars))
+    )
+
+
 def live_equations(jaxpr: Jaxpr) -> list[JaxprEqn]:
     """Those that a result needs, or that have an effect."""
     needed, live = {atom for atom in jaxpr.outvars if not isinstance(atom, Literal)}, []

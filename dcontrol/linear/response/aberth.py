@@ -8,7 +8,7 @@ where the QR algorithm costs n^3. The argument principle then confirms that no r
 import math
 
 import numpy as np
-import scipy.optimize
+import scipy
 
 from .frequency import EPS, in_batches
 from .lags import MatrixPolynomial, Terms

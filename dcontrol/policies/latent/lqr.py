@@ -97,7 +97,7 @@ class LatentLQR(ScaledPolicy[LatentState]):
         built = built if extractor is None else encoders.ImageEncoder.of(built, extractor)
         parts, self.leak = cast((built, model), default_float()), None
         self.encoder, self.model = jax.tree.map(
-            lambda a: jnp.asarray(a) if eqx.is_array(a) else a, parts
+            lambda a: jax.device_put(a) if eqx.is_array(a) else a, parts
         )
 
     @property

@@ -20,6 +20,9 @@ _MOST_PARTIAL_BYTES = 2**26
 _WORTH_A_THREAD = 200_000
 """About how many instructions take as long as waking a thread."""
 
+_SHORT_STEP = 80
+"""In additions, for each vector register."""
+
 _PASSES = 8
 """A guess at how often a `while` loop runs."""
 
@@ -49,14 +52,14 @@ def work(body: Body) -> int:
 
 
 def lanes_for(batched: Batched, batch: int, target: Target) -> int:
+    """A vector's worth. A short step waits on its own results, so it takes two side by side."""
     nodes = (*batched.episode.inputs, *batched.episode.outputs)
     widest = max((node.dtype.itemsize for node in nodes if node.dtype.kind == "f"), default=4)
-    return min(MULT * target.vector_bytes // widest, 1 << (batch - 1).bit_length())
-
-
-import os
-
-MULT = int(os.environ.get("MULT", 1))
+    lanes = target.vector_bytes // widest
+    steps = [work(body) for node in batched.whole.nodes() for body in bodies(node)]
+    if batch >= 4 * lanes and 0 < sum(steps) < _SHORT_STEP * target.registers:
+        return 2 * lanes
+    return min(lanes, 1 << (batch - 1).bit_length())
 
 
 def launch(batched: Batched, batch: int) -> Launch:
@@ -66,8 +69,7 @@ def launch(batched: Batched, batch: int) -> Launch:
     key, source = source_of(text, target)
     TABLE.load(key, source)
     tiles = -(-batch // lanes)
-    roots = (*batched.episode.outputs, *filter(None, [batched.token]))
-    total = tiles * work(Body(batched.episode.inputs, roots))
+    total = tiles * work(batched.whole)
     most = min(_MOST_CHUNKS, _MOST_PARTIAL_BYTES // (partial or 1), total // (_WORTH_A_THREAD // 8))
     each = -(-tiles // max(1, min(tiles, most)))
     helpers = min(cores.COUNT - 1, -(-tiles // each) - 1, total // _WORTH_A_THREAD)

@@ -8,7 +8,7 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from ...graph import Batched, Body, Node
+from ...graph import Batched, Node
 from ...operations import BOOL
 from .code import LONG, Code, Index, Value, constant, lane_numbers, long
 from .control import control
@@ -61,7 +61,7 @@ def _buffer(memory: Memory, table: str, i: int, like: Node) -> View:
 def _chunk(context: Context, batched: Batched, totals: Totals) -> None:
     memory, code, lanes = context.memory, context.memory.code, context.lanes
     inputs, outputs = batched.episode.inputs, batched.episode.outputs
-    body = Body(inputs, (*outputs, *filter(None, [batched.token])))
+    body = batched.whole
     needed = {*outputs, *(arg for node in body.nodes() for arg in node.args)}
     first, last = Value("%first", LONG), code.times(Value("%end", LONG), 1, -1)
 

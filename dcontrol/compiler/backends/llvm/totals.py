@@ -36,8 +36,7 @@ class Totals:
 
     def __init__(self, batched: Batched, lanes: int) -> None:
         self._totals, self._lanes = batched.summary.inputs, lanes
-        roots = Body(batched.episode.inputs, tuple(filter(None, [batched.token])))
-        self._products = {node.data for node in _tallies(roots) if len(node.args) == 3}
+        self._products = {node.data for node in _tallies(batched.whole) if len(node.args) == 3}
         self._starts: dict[int, int] = {}
         self._regions: dict[np.dtype, tuple[int, int, int]] = {}
         """In bytes: where a type's sums begin, where those kept in lanes do, and where they end."""
