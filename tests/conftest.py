@@ -12,31 +12,10 @@ shapes.install()
 jax.config.update("jax_numpy_rank_promotion", "raise")
 
 
-def _needs_optimisation(item):
-    """The tests that train, and those of the compiler's own arithmetic."""
-    names = (
-        "README.md",
-        "training.md",
-        "test_train",
-        "test_policy_kinds",
-        "test_extending",
-        "test_long_runs",
-        "test_cli",
-        "test_sine",
-    )
-    return any(name in item.nodeid for name in names)
-
-
 def pytest_collection_modifyitems(items):
     """The slow files go first, so that no worker is left alone with one at the end."""
     slow = ("test_docs.py", "test_train.py", "test_mpc.py", "test_long_runs.py", "test_riccati.py")
     items.sort(key=lambda item: item.path.name not in slow)
-
-
-@pytest.hookimpl(tryfirst=True)
-def pytest_runtest_setup(item):
-    """Most tests spend their time compiling, so they skip LLVM's optimisations."""
-    jax.config.update("jax_disable_most_optimizations", not _needs_optimisation(item))
 
 
 @pytest.fixture(autouse=True, scope="module")

@@ -8,7 +8,7 @@ import functools
 import math
 from collections.abc import Callable, Hashable, Sequence
 from types import ModuleType
-from typing import ParamSpec, TypeVar
+from typing import TypeVar, TypeVarTuple
 
 import jax
 import jax.numpy as jnp
@@ -19,7 +19,7 @@ from ..runtime.jit import Flat, jit
 from ..runtime.precision import precise
 from .scalar import native
 
-P = ParamSpec("P")
+Args = TypeVarTuple("Args")
 T = TypeVar("T")
 
 _EXACT = frozenset(map(np.dtype, ("float64", "float32", "int32", "bool")))
@@ -56,8 +56,8 @@ def _vector(xp: ModuleType, flat: Flat) -> Array:
     return xp.concatenate([a.ravel() for a in flat.arrays], dtype=np.float64)
 
 
-def packed(function: Callable[P, T]) -> Callable[P, T]:
-    """`precise(jit(function))`, but as a kernel where it is called eagerly. No keywords."""
+def packed(function: Callable[[*Args], T]) -> Callable[[*Args], T]:
+    """`precise(jit(function))`, but as a kernel where it is called eagerly."""
 
     @jit(brief=True)
     @native
@@ -69,7 +69,7 @@ def packed(function: Callable[P, T]) -> Callable[P, T]:
     general = precise(jit(function))
 
     @functools.wraps(function)
-    def wrapped(*args: P.args, **_: P.kwargs) -> T:
+    def wrapped(*args: *Args) -> T:
         if not is_eager():
             return general(*args)
         flat = Flat(args)

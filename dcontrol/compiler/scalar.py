@@ -6,7 +6,7 @@ XLA would launch each of them apart, and take far longer to compile them.
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import ParamSpec, TypeVar
+from typing import TypeVar, TypeVarTuple, cast
 
 import jax
 import jax.core
@@ -23,11 +23,14 @@ from .kernel import Axes, Kernel, inputs_of, kernel_p
 from .lowering.keys import is_key
 from .lowering.lower import Lowering, avals, has_rule
 
-P = ParamSpec("P")
+Args = TypeVarTuple("Args")
 T = TypeVar("T")
 
 _LARGEST = 2**19
 """XLA is better at an array of more elements than this, as it shares that between threads."""
+
+_MOST_PRODUCTS = 2**21
+"""The same for a matrix product or a convolution, in multiplications."""
 
 _FEWEST = 8
 """Fewer equations than this are not worth a kernel."""
@@ -68,28 +71,27 @@ class Function(Kernel):
         return results if any(self._own) else [result[:, 0] for result in results]
 
 
-def native(function: Callable[P, T]) -> Callable[P, T]:
-    """`function` in as few kernels as can be, for use under `jit`. No keywords.
+def native(function: Callable[[*Args], T]) -> Callable[[*Args], T]:
+    """`function` in as few kernels as can be, for use under `jit`.
 
     What the graph cannot hold stays with XLA, between them. Under `vmap`, a kernel's lanes are the
     calls. A derivative goes through XLA, so a solver should have its own rule around this.
     """
 
+    def on_flat(given: Flat[tuple[*Args]]) -> Flat[T]:
+        return Flat(function(*given.tree()))
+
     @functools.wraps(function)
-    def wrapped(*args: P.args, **_: P.kwargs) -> T:
+    def wrapped(*args: *Args) -> T:
         given = Flat(args)
-        trace = jax.make_jaxpr(lambda flat: Flat(function(*flat.tree())), return_shape=True)
-        closed, shapes = trace(given)
+        closed, shapes = jax.make_jaxpr(on_flat, return_shape=True)(given)
         if obstacle(closed.jaxpr):
             results = jax.core.eval_jaxpr(closed.jaxpr, closed.consts, *given.arrays)
         else:
-            results = _in_stages(closed, given.arrays)
+            results = _in_stages(closed, cast(list[Array], given.arrays))
         return jax.tree.structure(shapes).unflatten(map(jnp.asarray, results)).tree()
 
     return wrapped
-
-
-_MOST_PRODUCTS = 2**21
 
 
 def _suits(equation: JaxprEqn) -> bool:

@@ -13,7 +13,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Float
 
-from ..linear.dense import fold, product
+from ..linear.dense import product
 from ..linear.factors import reciprocal, root, times, triangular
 from ..model.signals import wrap
 from ..runtime.arrays import Array
@@ -60,9 +60,9 @@ def corrected(
 
     def one(now: Belief, output: tuple[Array, ...]) -> tuple[Belief, Innovations]:
         error, row, deviation, seen = output
-        error = jnp.where(seen, error - fold("add", row * now.mean, 0), 0)
+        error = jnp.where(seen, error - (row * now.mean).sum(), 0)
         spread = times(now.root.T, row)
-        variance = fold("add", spread**2, 0) + deviation**2
+        variance = (spread**2).sum() + deviation**2
         inverse = jnp.where(seen, reciprocal(variance), 0)
         gain = times(now.root, spread) * inverse
         shrunk = now.root - gain[:, None] * spread[None] / (1 + deviation * root(inverse))

@@ -13,6 +13,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Float, PyTree
 
+from ..compiler.scalar import native
 from ..estimation.belief import Belief
 from ..estimation.sequence import Record, Row, run_filter
 from ..linear.dense import product
@@ -57,11 +58,13 @@ def _errors(rows: Row) -> Errors:
 
 
 @jit
+@native
 def errors(plant: Plant, noise: Noise, chunk: Data) -> Errors:
     return _errors(_filtered(plant, noise, chunk))
 
 
 @jit
+@native
 def noise_information(plant: Plant, noise: Noise, chunk: Data) -> tuple[Array, Array]:
     """The Fisher information of the noise levels, and the negative log-likelihood's gradient."""
 
@@ -77,6 +80,7 @@ def noise_information(plant: Plant, noise: Noise, chunk: Data) -> tuple[Array, A
 
 
 @jit
+@native
 def jacobian(
     plant: Plant, free: tuple[bool, ...], noise: Noise, chunk: Data
 ) -> tuple[Errors, Float[Array, "errors parameters"]]:

@@ -4,7 +4,7 @@ import numpy as np
 from jaxtyping import Float
 
 from ..runtime.arrays import Array
-from .dense import fold, module, repeat
+from .dense import module, repeat
 
 
 def balancing(
@@ -15,14 +15,10 @@ def balancing(
     Osborne's (1960) iteration, with all of d updated at once, and so by a `step` below his 1/2.
     LAPACK's `gebal` serves the code that never runs under JAX, which has no form of it.
     """
-    xp, last = module(sizes), sizes.ndim - 1
+    xp = module(sizes)
 
     def sweep(_: int, d: Array) -> Array:
-        if xp is np:
-            row, column = (sizes @ d[..., None])[..., 0], ((1 / d)[..., None, :] @ sizes)[..., 0, :]
-        else:  # One fused kernel each, where a product would call a library.
-            row = fold("add", sizes * d[..., None, :], last)
-            column = fold("add", sizes / d[..., None], last - 1)
+        row, column = (sizes @ d[..., None])[..., 0], ((1 / d)[..., None, :] @ sizes)[..., 0, :]
         ratio = row / (column * d * d)
         change = xp.sqrt(xp.sqrt(ratio)) if step == 0.25 else ratio**step
         return d * xp.where((row > 0) & (column > 0), change, 1)

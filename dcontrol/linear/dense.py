@@ -1,14 +1,12 @@
 """Dense linear algebra for the iterations in this package, on NumPy or JAX arrays alike.
 
-NumPy serves eager calls, which then need no compilation. Small JAX matrices are handled by
-elementwise operations: XLA compiles a loop of those into one kernel, while a call to LAPACK or a
-matrix kernel would cost more than its arithmetic.
+NumPy serves eager calls, which then need no compilation.
 """
 
 import functools
 from collections.abc import Callable, Sequence
 from types import ModuleType
-from typing import Literal, TypeVar, cast
+from typing import TypeVar, cast
 
 import jax
 import jax.numpy as jnp
@@ -23,11 +21,7 @@ M = TypeVar("M", bound=Array)
 """A result is of the same library as the arguments."""
 T = TypeVar("T")
 
-import os
-
-SMALL = int(os.environ.get("DS", 8))
-
-_NATIVE = int(os.environ.get("NAT", 32))
+_LARGEST_NATIVE = 24
 """For matrices with more rows than this, LAPACK and XLA's products are faster than a kernel."""
 
 lapack = cast(ModuleType, scipy.linalg.lapack)
@@ -44,14 +38,8 @@ def module(*arrays: Scalar) -> ModuleType:
 
 def product(*factors: M) -> M:
     """The matrix product, at full precision."""
-    return cast(M, functools.reduce(np.dot if module(*factors) is np else _product, factors))
-
-
-def _product(a: Array, b: Array) -> jax.Array:
-    if max(*a.shape, *b.shape) > SMALL or a.ndim > 2:
-        return jnp.matmul(a, b, precision="highest")
-    terms = (jnp.multiply(a[:, k, None], b[None, k]) for k in range(a.shape[1]))
-    return functools.reduce(jnp.add, terms)
+    times = np.dot if module(*factors) is np else functools.partial(jnp.matmul, precision="highest")
+    return cast(M, functools.reduce(times, factors))
 
 
 def symmetric(a: M) -> M:
@@ -69,42 +57,26 @@ def identity(like: M) -> M:
     return module(like).eye(len(like), dtype=like.dtype)
 
 
-def fold(combine: Literal["add", "maximum", "minimum"], a: M, axis: int | None = None) -> M:
-    """Reduce along an axis, or over a whole matrix.
-
-    For a small JAX matrix this is unrolled: each reduction in a compiled program costs every call
-    of it half a microsecond of set-up, and a solver has dozens.
-    """
-    if (xp := module(a)) is np:
-        return getattr(np, combine).reduce(a, axis)
-    if max(a.shape) > SMALL:
-        result = getattr(xp, {"add": "sum"}.get(combine, combine[:3]))(a, axis)
-        return result if combine == "add" else xp.where(xp.isnan(a).any(axis), xp.nan, result)
-    if axis is None:
-        return fold(combine, fold(combine, a, 0), 0)
-    parts = (lax.index_in_dim(a, i, axis, False) for i in range(a.shape[axis]))
-    return cast(M, functools.reduce(getattr(xp, combine), parts))
-
-
 def diagonal(a: M) -> M:
-    return fold("add", cast(M, a * identity(a)), 0)
+    return cast(M, (a * identity(a)).sum(0))
 
 
-def largest(a: Array) -> Array:
-    """The largest magnitude of an entry; NaN if any is NaN."""
-    return fold("maximum", abs(a))
+def largest(a: Array, axis: int | None = None) -> Array:
+    """The largest magnitude of an entry; NaN if any is NaN, which XLA's reduction can lose."""
+    if module(a) is np:
+        return np.maximum.reduce(abs(a), axis)
+    return jnp.where(jnp.isnan(a).any(axis), jnp.nan, abs(a).max(axis))
 
 
 def norm(a: Array) -> Array:
     """The Frobenius norm."""
-    return cast(Array, np.vdot(a, a) ** 0.5) if module(a) is np else jnp.sqrt(fold("add", a * a))
+    return cast(Array, np.vdot(a, a) ** 0.5) if module(a) is np else jnp.sqrt((a * a).sum())
 
 
 def solve(a: M, b: M) -> M:
     """a^-1 b, with partial pivoting. A singular `a` gives non-finite entries.
 
-    A small JAX system takes Gauss-Jordan elimination in a loop. lineax's LU calls LAPACK, which
-    takes twice as long for 4 unknowns, and its derivative raises for a singular `a`.
+    lineax does not serve: its derivative raises for a singular `a`.
     """
     size, xp = len(a), module(a, b)
     if size == 1:
@@ -112,24 +84,10 @@ def solve(a: M, b: M) -> M:
     if xp is np and size <= 32:  # For more, SciPy's BLAS threads would fight with NumPy's.
         *_, x, singular = lapack.dgesv(a, b)
         return x * np.nan if singular else x
-    if size > SMALL:
-        try:
-            return xp.linalg.solve(a, b)
-        except np.linalg.LinAlgError:
-            return xp.full_like(b, np.nan)
-    rows = jnp.arange(size)[:, None]
-
-    def eliminate(k: jax.Array, table: jax.Array) -> jax.Array:
-        column = lax.dynamic_slice_in_dim(table, k, 1, axis=1)
-        height = jnp.where(rows >= k, jnp.abs(column), -1)
-        best = fold("minimum", jnp.where(height == fold("maximum", height), rows, size - 1))
-        pivot = lax.dynamic_slice_in_dim(table, best, 1, axis=0)
-        table = jnp.where(rows == best, lax.dynamic_slice_in_dim(table, k, 1, axis=0), table)
-        pivot = pivot / lax.dynamic_slice_in_dim(pivot, k, 1, axis=1)
-        column = lax.dynamic_slice_in_dim(table, k, 1, axis=1)
-        return jnp.where(rows == k, pivot, table - column * pivot)
-
-    return lax.fori_loop(0, size, eliminate, xp.concatenate([a, b], 1))[:, size:]
+    try:
+        return xp.linalg.solve(a, b)
+    except np.linalg.LinAlgError:
+        return xp.full_like(b, np.nan)
 
 
 def repeat(count: int, update: Callable[[int, T], T], state: T) -> T:
@@ -149,10 +107,10 @@ def iterate(active: Callable[[T], Scalar], update: Callable[[T], T], state: T) -
 
 
 def as_one_kernel(function: Callable[..., T]) -> Callable[..., T]:
-    """An iterative solver, as machine code if its arrays are JAX's. It must not be differentiated."""
+    """A solver, as machine code if its arrays are JAX's. It must not be differentiated."""
 
     def call(*args: Array) -> T:
-        if module(*args) is np or max(len(a) for a in args) > _NATIVE:
+        if module(*args) is np or max(len(a) for a in args) > _LARGEST_NATIVE:
             return function(*args)
         return native(function)(*map(jnp.asarray, args))
 

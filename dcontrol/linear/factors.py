@@ -1,6 +1,5 @@
-"""Factorisations of small JAX matrices that accept singular ones, and compile into few kernels."""
+"""Factorisations of small JAX matrices that accept singular ones."""
 
-from collections.abc import Callable
 from typing import cast
 
 import jax
@@ -10,7 +9,7 @@ from jax import lax
 from jaxtyping import Float
 
 from ..runtime.arrays import Array, Scalar
-from .dense import SMALL, M, T, fold, product
+from .dense import M, product
 
 
 def times(matrix: M, v: M) -> M:
@@ -29,15 +28,6 @@ def reciprocal(a: Scalar) -> jax.Array:
     return jnp.where(a == 0, 0, 1 / jnp.where(a == 0, 1, a))
 
 
-def for_each_row(size: int, update: Callable[[int, T], T], state: T) -> T:
-    """`state = update(k, state)` for k below `size`, unrolled if that is very small."""
-    if size > 2:
-        return lax.fori_loop(0, size, update, state)
-    for k in range(size):
-        state = update(k, state)
-    return state
-
-
 def _row(matrix: Array, k: int) -> jax.Array:
     return lax.dynamic_index_in_dim(matrix, k, keepdims=False)
 
@@ -50,13 +40,13 @@ def triangular(F: Float[Array, "n k"]) -> Float[jax.Array, "n n"]:
     def orthogonalise(k: int, state: tuple[Array, jax.Array]) -> tuple[Array, jax.Array]:
         remainder, L = state
         row = _row(remainder, k)
-        shared = fold("add", remainder * row[None], 1)
+        shared = (remainder * row[None]).sum(1)
         inverse = reciprocal(root(_row(shared, k)))
         column = jnp.where(index >= k, shared * inverse, 0)
         remainder = remainder - (column * inverse)[:, None] * row[None]
         return remainder, jnp.where(index[None] == k, column[:, None], L)
 
-    return for_each_row(size, orthogonalise, (F, jnp.zeros((size, size), F.dtype)))[1]
+    return lax.fori_loop(0, size, orthogonalise, (F, jnp.zeros((size, size), F.dtype)))[1]
 
 
 def convex(H: Float[Array, "n n"]) -> Float[jax.Array, "n n"]:
@@ -66,18 +56,18 @@ def convex(H: Float[Array, "n n"]) -> Float[jax.Array, "n n"]:
     """
     index = jnp.arange(len(H))
     own = jnp.abs(jnp.diagonal(H))
-    own = jnp.maximum(own, jnp.where(own == 0, fold("maximum", jnp.abs(H), 1), 0))
+    own = jnp.maximum(own, jnp.where(own == 0, jnp.abs(H).max(1), 0))
     inverse = reciprocal(own)
 
     def eliminate(k: int, state: tuple[Array, Array]) -> tuple[Array, Array]:
         remainder, raised = state
         row = _row(remainder, k)
         later = jnp.where(index > k, row, 0)
-        pivot = jnp.maximum(_row(row, k), fold("maximum", later**2 * inverse, 0))
+        pivot = jnp.maximum(_row(row, k), (later**2 * inverse).max())
         raised = jnp.where(index == k, pivot - row, raised)
         return remainder - later[:, None] * (later * reciprocal(pivot))[None], raised
 
-    raised = for_each_row(len(H), eliminate, (H, jnp.zeros_like(own)))[1]
+    raised = lax.fori_loop(0, len(H), eliminate, (H, jnp.zeros_like(own)))[1]
     return jnp.where(index[:, None] == index[None], raised[None], 0) + H
 
 
@@ -94,8 +84,3 @@ def unpivoted_inverse(A: Float[Array, "n n"]) -> tuple[Float[jax.Array, "n n"], 
         pivot = rows[k] * (1 / rows[k][k])
         rows = [pivot if i == k else row - row[k] * pivot for i, row in enumerate(rows)]
     return jnp.stack([row[size:] for row in rows]), sign
-
-
-def definite_inverse(A: Array) -> jax.Array:
-    """The inverse of a positive definite matrix, which needs no pivoting."""
-    return jnp.linalg.inv(A) if len(A) > SMALL else unpivoted_inverse(A)[0]

@@ -6,7 +6,7 @@ import numpy as np
 from ..errors import InputError
 from ..runtime import checks
 from ..runtime.arrays import Array, ArrayLike, is_eager
-from .dense import diagonal, fold, largest, module
+from .dense import diagonal, largest, module
 
 
 def matrix(
@@ -39,7 +39,7 @@ def is_symmetric(a: Array) -> Array:
     xp = module(a)
     size, top, skew = xp.sqrt(xp.abs(diagonal(a))), largest(a), a - a.T
     slack = 1e-4 * (xp.abs(a) + size[:, None] * size[None]) + 100 * xp.finfo(a.dtype).eps * top
-    return fold("maximum", xp.abs(skew) - slack) <= 0
+    return (xp.abs(skew) <= slack).all()
 
 
 def weight(value: ArrayLike, name: str, size: int) -> Array:

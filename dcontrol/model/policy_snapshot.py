@@ -5,7 +5,7 @@ traced again unless all its `dependencies` are known, and have stayed the same.
 """
 
 from collections.abc import Callable, Hashable
-from typing import Self, TypeVar
+from typing import Self, TypeVar, cast
 
 import equinox as eqx
 import jax
@@ -170,7 +170,7 @@ def flat_policy(policy: PolicyLike, plant: Plant, dtype: np.dtype) -> Flat[Polic
     the policy's structure and all that its code reads stay the same.
     """
     given = Flat(policy)
-    blank = Flat.tree_unflatten(given.static, [None] * len(given.arrays)).tree()
+    blank = Flat.tree_unflatten(given.static, cast(list, [None] * len(given.arrays))).tree()
     shapes, reads = tuple((a.shape, a.dtype) for a in given.arrays), dependencies(blank)
     key = (given.static, shapes, reads, plant.signals, dtype, jax.default_matmul_precision.value)
     if reads is None or (static := _KNOWN.get(key)) is None:

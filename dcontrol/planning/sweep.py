@@ -7,8 +7,8 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Float
 
-from ..linear.dense import fold, product, symmetric
-from ..linear.factors import definite_inverse, for_each_row, times
+from ..linear.dense import identity, product, solve, symmetric
+from ..linear.factors import times
 from ..runtime.arrays import Array
 
 
@@ -42,7 +42,7 @@ def sweep(
         k, inverse = choose(Q[n:, n:], q[n:], extra)
         K = -product(inverse, Q[n:, :n])
         V = symmetric(Q[:n, :n] + product(Q[:n, n:], K))
-        return (V, q[:n] + times(Q[:n, n:], k)), (k, K, fold("add", k * q[n:], 0))
+        return (V, q[:n] + times(Q[:n, n:], k)), (k, K, (k * q[n:]).sum())
 
     k, K, slopes = lax.scan(back, (V, v), (stages, extra), reverse=True)[1]
     return k, K, slopes.sum()
@@ -50,8 +50,8 @@ def sweep(
 
 def free_inverse(H: Array, free: Array) -> Array:
     """The inverse of H among the free inputs, and zero for the others."""
-    both = free[:, None] & free[None]
-    return jnp.where(both, definite_inverse(jnp.where(both, H, jnp.eye(len(H), dtype=H.dtype))), 0)
+    both, eye = free[:, None] & free[None], identity(H)
+    return jnp.where(both, solve(jnp.where(both, H, eye), eye), 0)
 
 
 def within_box(H: Array, slope: Array, low: Array, high: Array) -> tuple[Array, Array]:
@@ -66,5 +66,5 @@ def within_box(H: Array, slope: Array, low: Array, high: Array) -> tuple[Array, 
         return held - times(inverse, slope + times(H, held)), inverse
 
     rounds = 1 if len(H) == 1 else min(len(H) + 1, 6)
-    k, inverse = for_each_row(rounds, improve, (jnp.zeros_like(slope), jnp.zeros_like(H)))
+    k, inverse = lax.fori_loop(0, rounds, improve, (jnp.zeros_like(slope), jnp.zeros_like(H)))
     return jnp.clip(k, low, high), inverse

@@ -10,6 +10,7 @@ from typing import TypeVar
 
 import jax
 from jax.extend.core import Jaxpr, Literal, Var, jaxprs_in_params
+from threadpoolctl import threadpool_limits
 
 A = TypeVar("A")
 B = TypeVar("B")
@@ -35,6 +36,14 @@ def may_share(jaxpr: Jaxpr) -> bool:
         and all(map(may_share, jaxprs_in_params(e.params)))
         for e in jaxpr.eqns
     )
+
+
+def serial_blas() -> threadpool_limits:
+    """A context for work that uses all cores itself, and calls LAPACK on small matrices.
+
+    OpenBLAS's threads spin after each call, which can triple the time of that work.
+    """
+    return threadpool_limits(1, "blas")
 
 
 def each(function: Callable[[A], B], items: Iterable[A], in_turn: bool = False) -> list[B]:

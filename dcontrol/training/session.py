@@ -137,7 +137,7 @@ class Session:
             code=self._snapshot if has_user_code(start.policy) else None,
         )
         wide = default_float() == np.float64 or not fits_float32(problem, design.pace)
-        with jax.enable_x64(wide):
+        with jax.enable_x64(wide), cores.serial_blas():
             shared = (design, self._check, self.checkpoints, side_by_side, estimated)
             context = Context(cast(problem, default_float()), *shared)
             try:

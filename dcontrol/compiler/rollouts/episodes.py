@@ -48,7 +48,7 @@ class Episodes(Generic[Outcome]):
         last, outcome = jax.make_jaxpr(finish, return_shape=True)(one(own, 1), one(carry, 0))
         self._structure = jax.tree.structure((outcome, record))
         self._obstacle = next(filter(None, (obstacle(c.jaxpr) for c in (first, each, last))), None)
-        fixed, stages = list(mine), []
+        fixed, parts = list(mine), list[Stage]()
         for closed in (first, each, last):
             jaxpr, shared = (closed, []) if self._obstacle else hoisted(closed)
             fixed += [
@@ -57,11 +57,12 @@ class Episodes(Generic[Outcome]):
                 if not any(a is b for b in fixed[len(mine) :])
             ]
             places = {id(a): i for i, a in enumerate(fixed)}
-            stages.append(Stage(jaxpr, (*(places[id(a)] for a in shared), *range(len(mine)))))
+            parts.append(Stage(jaxpr, (*(places[id(a)] for a in shared), *range(len(mine)))))
         flags = [i < len(mine) for i in range(len(fixed))] + [True] * len(rows)
         self._args = [*fixed, *rows]
         avals = [jax.typeof(a) for a in self._args]
-        self._kernel = Forward(Stages(*stages, len(fixed), length), avals, flags, len(mine[0]))
+        stages = Stages(parts[0], parts[1], parts[2], len(fixed), length)
+        self._kernel = Forward(stages, avals, flags, len(mine[0]))
 
     def run(self) -> tuple[Outcome, PyTree]:
         """The outcomes, and the records with time as their second axis."""
@@ -122,4 +123,6 @@ class Episodes(Generic[Outcome]):
 
 
 def _dense(tangent: Array | SymbolicZero) -> Array | np.ndarray:
-    return np.zeros(tangent.shape, tangent.dtype) if isinstance(tangent, SymbolicZero) else tangent
+    if isinstance(tangent, SymbolicZero):
+        return np.zeros(tangent.aval.shape, tangent.aval.dtype)  # pyright: ignore
+    return tangent

@@ -33,7 +33,7 @@ class Stage(NamedTuple):
         return jax.core.eval_jaxpr(self.jaxpr.jaxpr, self.jaxpr.consts, *args)
 
     def pulled_back(self, moving: Sequence[int], seeded: Sequence[int]) -> ClosedJaxpr:
-        """(*arguments, *cotangents of the `seeded` results) -> (*results, *those of the `moving`)."""
+        """(*arguments, *cotangents of `seeded` results) -> (*results, *those of the `moving`)."""
         count = len(self.jaxpr.in_avals)
 
         def both(*given: Array) -> list[Array]:

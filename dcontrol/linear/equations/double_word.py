@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ...runtime.arrays import Array
-from ..dense import fold, module, product
+from ..dense import largest, module, product
 
 
 class DoubleWord(NamedTuple):
@@ -38,7 +38,7 @@ def total(*terms: Array | DoubleWord) -> DoubleWord:
 
 def _leading(a: Array, axis: int, bits: int) -> Array:
     xp = module(a)
-    exponent = xp.frexp(xp.expand_dims(fold("maximum", abs(a), axis), axis))[1]
+    exponent = xp.frexp(xp.expand_dims(largest(a, axis), axis))[1]
     unit = xp.ldexp(xp.ones_like(exponent, a.dtype), xp.maximum(exponent - bits, -100))
     return xp.round(a / unit) * unit
 

@@ -8,12 +8,12 @@ call waits for it. Only the latest kernels stay linked; an older one comes back 
 import _thread
 import ctypes
 import functools
-import importlib.resources
 import itertools
 import sys
 import threading
 import zlib
 from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
 
 import jax
 import llvmlite.binding as llvm
@@ -32,7 +32,7 @@ class _Slot(ctypes.Structure):
 
 
 def handler_text() -> str:
-    text = importlib.resources.files(__package__).joinpath("runtime.ll").read_text("utf-8")
+    text = Path(__file__).with_name("runtime.ll").read_text("utf-8")
     pause = "SwitchToThread" if sys.platform == "win32" else "sched_yield"
     return text.replace("SLOTS", str(SLOTS)).replace("YIELD", pause)
 
