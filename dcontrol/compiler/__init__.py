@@ -1,1 +1,1 @@
-"""The compiler: a traced function becomes a graph of scalars, which a back end then runs."""
+"""The compiler: a traced function becomes a graph, which a back end then runs."""

@@ -55,6 +55,7 @@ def _quotient(a: np.ndarray, b: np.ndarray) -> np.ndarray:
 
 def _fused(a: np.ndarray, b: np.ndarray, c: np.ndarray) -> np.ndarray:
     """`a * b + c`, rounded once."""
+    narrow = a.dtype == np.float32
 
     def exact(a: float, b: float, c: float) -> float:
         if not all(map(math.isfinite, (a, b, c))):
@@ -62,7 +63,12 @@ def _fused(a: np.ndarray, b: np.ndarray, c: np.ndarray) -> np.ndarray:
         total = Fraction(a) * Fraction(b) + Fraction(c)
         if abs(total) >= 2**1024 - 2**970:
             return math.inf if total > 0 else -math.inf
-        return float(total) if total else a * b + c
+        if not total:
+            return a * b + c
+        near = float(total)
+        # Rounding to odd keeps a second rounding, to float32, from being a double one.
+        is_even = narrow and near != total and not np.float64(near).view(np.int64) % 2
+        return math.nextafter(near, math.inf if total > near else -math.inf) if is_even else near
 
     return np.vectorize(exact, [float])(*(x.astype(float) for x in (a, b, c)))
 

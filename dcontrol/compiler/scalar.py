@@ -94,6 +94,14 @@ def native(function: Callable[[*Args], T]) -> Callable[[*Args], T]:
     return wrapped
 
 
+def as_one_graph(closed: ClosedJaxpr) -> Batched | None:
+    """The graph of a whole jaxpr, if `native` would leave nothing of it to XLA."""
+    if obstacle(closed.jaxpr) or not all(map(_suits, closed.jaxpr.eqns)):
+        return None
+    found = Function(closed, [False] * len(closed.in_avals), 1).graph_or_obstacle()
+    return None if isinstance(found, str) else found
+
+
 def _suits(equation: JaxprEqn) -> bool:
     """Whether an equation belongs in a kernel."""
     if equation.primitive is kernel_p:

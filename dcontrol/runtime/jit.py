@@ -25,6 +25,11 @@ if jax.__version_info__ < (0, 11):
     _BRIEF["xla_cpu_use_fusion_emitters"] = False  # The older code generator is quicker.
 
 
+@functools.cache
+def _is_array_type(kind: type) -> bool:
+    return issubclass(kind, _ARRAYS)
+
+
 @jax.tree_util.register_pytree_node_class
 class Flat(Generic[T]):
     """A tree as its arrays and a hashable remainder, which is much cheaper to pass to a call.
@@ -33,16 +38,21 @@ class Flat(Generic[T]):
     object, and would fail when a user's float32 code and our float64 code share one.
     """
 
-    def __init__(self, tree: T) -> None:
-        leaves, structure = jax.tree.flatten(tree)
-        others = tuple(None if isinstance(leaf, _ARRAYS) else ByValue(leaf) for leaf in leaves)
-        self.static = (structure, others)
-        arrays = (leaf for leaf, other in zip(leaves, others, strict=True) if other is None)
-        self.arrays = [a.view() if type(a) is np.ndarray else a for a in arrays]
+    def __init__(self, tree: T, views: bool = True) -> None:
+        arrays, structure = jax.tree.flatten(tree)
+        others: tuple[ByValue | None, ...] = ()
+        if not all(map(_is_array_type, set(map(type, arrays)))):
+            others = tuple(None if isinstance(a, _ARRAYS) else ByValue(a) for a in arrays)
+            arrays = [a for a, other in zip(arrays, others, strict=True) if other is None]
+        self.static = (structure, others if any(others) else ())
+        self.arrays = (
+            [a.view() if type(a) is np.ndarray else a for a in arrays] if views else arrays
+        )
 
     def tree(self) -> T:
         (structure, others), arrays = self.static, iter(self.arrays)
-        return structure.unflatten([next(arrays) if a is None else a.value for a in others])
+        leaves = [next(arrays) if a is None else a.value for a in others] if others else arrays
+        return structure.unflatten(leaves)
 
     def tree_flatten(self) -> tuple[list[Array], Hashable]:
         return self.arrays, self.static

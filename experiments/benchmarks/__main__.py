@@ -13,7 +13,7 @@ os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
 import jax
 
-NAMES = "commands features horizon rollouts drjit riccati margins mpc identification export sac"
+NAMES = "commands features extremes rollouts drjit riccati margins mpc identification export sac"
 
 print(f"Python {platform.python_version()}, JAX {jax.__version__}, {jax.default_backend()}")
 for name in sys.argv[1:] or NAMES.split():

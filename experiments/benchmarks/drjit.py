@@ -1,7 +1,8 @@
 """`value_and_grad` at a large batch, beside the kernels alone of Dr.Jit's LLVM back end.
 
 Dr.Jit has no reverse mode for such a loop, so it traces all the steps at every call. That time, and
-its compilation, are left out. Ours is the whole call from Python.
+its compilation, are left out. So is the sum of its episodes' gradients: with a copy of the weights
+for each episode it needs no atomic additions. Ours is the whole call from Python.
 """
 
 from typing import Any
@@ -16,7 +17,7 @@ from .machines import MACHINES
 from .rollouts import difference, near_lqr, rk4, starts, task_of
 from .timing import header, row, seconds
 
-STEPS, BATCH = 100, 16384
+STEPS, BATCH = 40, 32768
 
 
 def _pendulums(x: Any, u: Any) -> Any:
@@ -29,7 +30,7 @@ def _pendulums(x: Any, u: Any) -> Any:
 
 def _theirs(gain: np.ndarray, x0: np.ndarray, dt: float) -> tuple[float, tuple]:
     """The seconds that its kernels took, and the mean cost and its gradient."""
-    weights = [[dr.opaque(Float, float(w)) for w in line] for line in gain]
+    weights = [[dr.opaque(Float, float(w), len(x0)) for w in line] for line in gain]
     dr.enable_grad(weights)
     x, total = ArrayXf(np.ascontiguousarray(x0.T)), Float(0)
     dr.eval(x)
@@ -43,7 +44,8 @@ def _theirs(gain: np.ndarray, x0: np.ndarray, dt: float) -> tuple[float, tuple]:
         dr.eval(total, slopes)
         dr.sync_thread()
         taken = sum(kernel["execution_time"] for kernel in dr.kernel_history()) / 1e3
-    return taken, (np.mean(total.numpy()), np.array([[w[0] for w in line] for line in slopes]))
+    sums = [[w.numpy().sum(dtype=float) for w in line] for line in slopes]
+    return taken, (np.mean(total.numpy()), np.array(sums))
 
 
 def main(sizes: tuple[int, ...] = (4, 12, 24)) -> None:

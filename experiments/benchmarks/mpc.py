@@ -114,7 +114,7 @@ def main() -> None:
         "Ratio of means",
         "Cost over CasADi's",
     )
-    header("Plant", "Horizon", *titles, "Build and first step (s)")
+    header("Plant", "Horizon", *titles, "Build and first step (s)", "Offset-free (s)")
     for module, x0 in ((cartpole, [0.1, 3.0, 0, 0]), (quadrotor, [2.0, -1, 0.8, 0, 0, 0])):
         task, x0 = module.task(), np.array(x0)
         plant = task.plant.with_integrator(dataclasses.replace(task.plant.integrator, substeps=1))
@@ -128,5 +128,9 @@ def main() -> None:
             times, costs = closed_loops(task, [own_law(mpc, x0), *peers], x0)
             median, mean = 1e3 * np.median(times, 1), times[:, 1:].mean(1)
             ratios = (median[1:].min() / median[0], mean[1:].min() / mean[0])
+            start = time.perf_counter()
+            free = dc.MPC(task, horizon=horizon, offset_free=True)
+            free.step(free.init(x0), x0)
+            firsts = (built, time.perf_counter() - start)
             name = module.__name__.split(".")[-1]
-            row(name, horizon, *median, *ratios, f"{costs[0] / costs[1:].min():.4f}", built)
+            row(name, horizon, *median, *ratios, f"{costs[0] / costs[1:].min():.4f}", *firsts)

@@ -138,7 +138,7 @@ def errors(op, dtype, target):
 
 def test_each_elementary_function_has_a_bound():
     smooth = {name for name, op in OPERATIONS.items() if op.kinds == "f"}
-    assert smooth - {"floor", "ceil", "round", "round_even", "sqrt"} == set(BOUNDS) - {"rem"}
+    assert smooth - {"floor", "ceil", "round", "round_even", "sqrt", "fma"} == set(BOUNDS) - {"rem"}
 
 
 @targets

@@ -27,7 +27,7 @@ TYPES = sorted(DTYPES, key=str)
 types = pytest.mark.parametrize("dtype", TYPES, ids=str)
 
 ROUNDED = {name for name, op in OPERATIONS.items() if op.kinds == "f"}
-ROUNDED -= {"floor", "ceil", "round", "round_even", "sqrt"}
+ROUNDED -= {"floor", "ceil", "round", "round_even", "sqrt", "fma"}
 """These may be a few units in the last place off. All others must be exact."""
 
 COLUMNS = 19
@@ -71,7 +71,7 @@ def arguments(dtype):
         return bits % 2 if dtype == BOOL else bits
 
     a, b = (np.concatenate([grid.ravel(), drawn().astype(dtype)]) for grid in pairs)
-    return {"a": a, "b": b, "condition": rng.random(len(a)) < 0.5}
+    return {"a": a, "b": b, "c": rng.permutation(a), "condition": rng.random(len(a)) < 0.5}
 
 
 def plain_cases(dtype):
@@ -79,7 +79,8 @@ def plain_cases(dtype):
         results = {"same": [dtype], "bool": [BOOL], "any": TYPES}[op.result]
         if name == "bitcast":
             results = [t for t in TYPES if t.itemsize == dtype.itemsize and t != BOOL]
-        operands = ("condition", "a", "b") if name == "select" else ("a", "b")[: op.arity]
+        three = ("condition" if name == "select" else "c", "a", "b")
+        operands = three if op.arity == 3 else ("a", "b")[: op.arity]
         for result in results if dtype.kind in op.kinds else ():
             if op.result != "any" or result != dtype:
                 yield Case(name, operands, result)
@@ -192,7 +193,7 @@ IN_JAX = {
 
 @types
 def test_the_meanings_are_those_of_jax(dtype):
-    cases = list(plain_cases(dtype))
+    cases = [case for case in plain_cases(dtype) if case.op != "fma"]  # JAX has none.
 
     def primitive(case, given):
         function = IN_JAX.get(case.op) or getattr(lax, case.op)

@@ -1,4 +1,5 @@
 import re
+from unittest import mock
 
 import equinox as eqx
 import jax.monitoring
@@ -6,6 +7,7 @@ import numpy as np
 import pytest
 
 import dcontrol as dc
+from dcontrol.compiler.kernel import Kernel
 from tests.common import balancing, linear_plant, pendulum, quadratic
 
 
@@ -76,5 +78,6 @@ def test_products_of_matrices_ask_for_full_precision():
         jax.grad(lambda x: dc.filter_states(task.plant, (x[:, :2], x), sensor_noise=1).x.sum()),
         jax.grad(lambda x: dc.linearize(pendulum(), x[0, :2], x[1, :1]).A.sum()),
     ):
-        products = re.findall(r"stablehlo.dot_general.*", jax.jit(call).lower(x).as_text())
+        with mock.patch.object(Kernel, "graph_or_obstacle", lambda _: "as on a GPU"):
+            products = re.findall(r"stablehlo.dot_general.*", jax.jit(call).lower(x).as_text())
         assert products and all("HIGHEST" in line for line in products)

@@ -212,3 +212,13 @@ def test_evaluate():
 def test_bad_input(policy, options, message):
     with pytest.raises(dc.InputError, match=message):
         dc.simulate(pendulum(), policy, **{"x0": [0, 0], "steps": 3} | options)
+
+
+def test_a_program_says_which_back_end_runs_it():
+    def backend(f):
+        plant = dc.discrete(lambda x, u, p: f(x) + u, dt=1, states=1, inputs=1)
+        task = dc.Task(plant, cost=quadratic, start=[0.1], horizon=3)
+        return dc.compile(task, lambda y: -y).backend(lambda y: -y)
+
+    assert backend(jnp.sin) == "native"
+    assert backend(lambda x: jax.lax.lgamma(x + 1)) == "XLA, because of the operation `lgamma`"

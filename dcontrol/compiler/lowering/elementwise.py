@@ -170,8 +170,17 @@ def _round(graph: Graph, x: Node, *, rounding_method: lax.RoundingMethod) -> Nod
     return graph.apply("round_even" if even else "round", x)
 
 
-def _scaled_log(graph: Graph, x: Node, **_: object) -> Node:
-    return graph.apply("div", graph.apply("log", x), _number(graph, math.log(2), x))
+def _log2(graph: Graph, x: Node, **_: object) -> Node:
+    """`n + log2(x / 2^n)` for the nearest whole n. Alone, the quotient misses some whole n."""
+
+    def quotient(x: Node) -> Node:
+        return graph.apply("div", graph.apply("log", x), _number(graph, math.log(2), x))
+
+    most = np.finfo(x.dtype).maxexp - 1
+    whole = graph.apply("max", graph.apply("round", quotient(x)), _number(graph, 1 - most, x))
+    whole = graph.apply("min", whole, _number(graph, most, x))
+    rest = graph.apply("div", x, graph.apply("pow", _number(graph, 2, x), whole))
+    return graph.apply("add", whole, quotient(rest))
 
 
 RULES: dict[str, Rule] = {
@@ -184,7 +193,7 @@ RULES: dict[str, Rule] = {
     "integer_pow": _integer_pow,
     "pow": lambda graph, x, y: graph.apply("pow", x, graph.convert(y, x.dtype)),
     "exp2": lambda graph, x, **_: graph.apply("pow", _number(graph, 2, x), x),
-    "log2": _scaled_log,
+    "log2": _log2,
     "rsqrt": lambda graph, x, **_: _reciprocal(graph, graph.apply("sqrt", x)),
     "logistic": _logistic,
     "one_minus_square": _one_minus_square,

@@ -203,7 +203,7 @@ class Lowering:
 
     def computed(self, equation: JaxprEqn, values: Sequence[np.ndarray]) -> Nodes:
         primitive, outs = equation.primitive, avals(equation.outvars)
-        wide = any(a.dtype.itemsize == 8 for a in (*values, *outs))
+        wide = any(a.dtype in _WIDE for a in (*values, *outs))
         with jax.core.eval_context(), jax.enable_x64(wide):
             results = primitive.bind(*values, **primitive.get_bind_params(equation.params))
         results = results if primitive.multiple_results else [results]
@@ -317,6 +317,8 @@ _CONTROL = {
     "dcontrol_kernel": "_kernel",
 }
 
+
+_WIDE = tuple(map(np.dtype, ("float64", "int64", "uint64", "complex128")))
 
 _OTHERS = ("iota", "dot_general", "conv_general_dilated", "gather")
 _OTHERS += ("dynamic_slice", "dynamic_update_slice")

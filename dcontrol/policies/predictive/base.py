@@ -76,6 +76,9 @@ class Predictive(Policy[PlanningState[Estimate]]):
     planner: Planner = eqx.field(static=True)
     goal: Goal | None = eqx.field(static=True)
 
+    # Equinox would make each method a pytree at each call, which takes as long as a solve.
+    __getattribute__ = object.__getattribute__
+
     def __init__(self, task: Task, planner: Planner, offset_free: bool) -> None:
         plant, steps = task.plant, planner.horizon
         size = len(plant.states) + (1 + plant.signals.held) * len(plant.inputs)
@@ -125,7 +128,8 @@ class Predictive(Policy[PlanningState[Estimate]]):
         reference: ArrayLike | None = None,
         applied: ArrayLike | None = None,
     ) -> tuple[PlanningState, Array]:
-        outputs, inputs = self.plant.outputs, self.plant.inputs
+        signals = self.plant.signals
+        outputs, inputs = signals.outputs, signals.inputs
         given = signal(reference, outputs, "reference"), signal(applied, inputs, "applied")
         return _step(self, state, signal(y, outputs, "y"), *given)
 

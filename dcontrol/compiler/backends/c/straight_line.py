@@ -111,19 +111,10 @@ class StraightLine(Lowering):
             raise Unsupported(f"values of type {odd.pop()}")
         if name in _RUNNING and args[0].size:
             return [self._running(_RUNNING[name], *args, **equation.params)]
-        results = [self._log2(*args)] if name == "log2" else super().equation(equation, args)
+        results = super().equation(equation, args)
         if name in _FUNCTIONS and results[0].dtype.kind == "f":
             return [self._graph.rounded(*results)]
         return results
-
-    def _log2(self, x: Node) -> Node:
-        """`n + log2(x / 2^n)` for the nearest whole n. Alone, the quotient misses some whole n."""
-        graph, quotient = self.graph, elementwise.RULES["log2"]
-        two, least, most = (graph.constant(value, x.dtype) for value in (2, -126, 127))
-        whole = graph.apply("round", quotient(graph, x))
-        whole = graph.apply("min", graph.apply("max", whole, least), most)
-        rest = graph.apply("div", x, graph.apply("pow", two, whole))
-        return graph.apply("add", whole, quotient(graph, rest))
 
     def _running(self, op: str, x: Node, *, axis: int, reverse: bool) -> Node:
         """Running totals of any length, written out."""

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import hashlib
 import itertools
+import time
 import zlib
 from pathlib import Path
 from typing import NamedTuple
@@ -75,6 +76,7 @@ def object_code(text: str, target: Target) -> bytes:
     if path is not None:
         with contextlib.suppress(OSError, zlib.error):  # None yet, or its checksum fails.
             return zlib.decompress(path.read_bytes())
+    start = time.time()
     with (
         llvm.create_context() as context,
         _machine(target) as machine,
@@ -83,6 +85,7 @@ def object_code(text: str, target: Target) -> bytes:
         module.triple, module.data_layout = target.triple, str(machine.target_data)
         module.verify()
         code = machine.emit_object(module)
+    jax.monitoring.record_event_time_span("/dcontrol/llvm_compile_duration", start, time.time())
     if path is not None:
         with contextlib.suppress(OSError):
             path.write_bytes(zlib.compress(code, 1))
