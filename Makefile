@@ -8,7 +8,7 @@ demo: $(VENV)/has-base
 	$(BIN)/dcontrol train cartpole
 
 test: $(VENV)/has-test
-	$(BIN)/python -m pytest -q -n 2 --dist loadfile --no-loadscope-reorder
+	OPENBLAS_NUM_THREADS=1 $(BIN)/python -m pytest -q -n 2 --dist loadfile --no-loadscope-reorder
 
 lint: $(VENV)/has-test $(VENV)/has-lint
 	$(BIN)/ruff check .

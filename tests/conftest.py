@@ -8,6 +8,7 @@ import pytest
 
 from tests import shapes
 
+gc.set_threshold(200_000, 20, 100)  # As the command line does. It saves a tenth of the time.
 shapes.install()
 jax.config.update("jax_numpy_rank_promotion", "raise")
 

@@ -13,6 +13,7 @@ import scipy.linalg
 from jax import lax
 from jaxtyping import Float
 
+from ..compiler.scalar import native
 from ..linear.dense import module
 from ..model.plant import Plant
 from ..model.policy import Policy
@@ -35,7 +36,7 @@ _SCHEDULE = np.array([0, 0, 0, 10, 0, 0, 0, 100, 0, 0, 0, 400, 0, 0, 0], np.int3
 Newton's method is repeated since the states that act can change, as when a limit is left behind.
 """
 
-_linearized = jit(linearized, brief=True)
+_linearized = jit(native(linearized), brief=True)
 
 
 def _on_host(tree: T) -> T:

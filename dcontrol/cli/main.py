@@ -1,5 +1,6 @@
 """Parse arguments, call the library, set the exit status: 0 holds, 1 falls short, 2 bad input."""
 
+import atexit
 import contextlib
 import gc
 import itertools
@@ -35,8 +36,9 @@ Disk = Annotated[float | None, typer.Option(help="Least disk margin.")]
 def _command() -> Iterator[None]:
     """Turn the library's errors into a line and an exit status."""
     # A command makes millions of objects that it keeps. Looking among them for garbage at Python's
-    # usual rate takes a tenth of its time.
+    # usual rate takes a tenth of its time, and freeing them one by one at its exit another tenth.
     gc.set_threshold(200_000, 20, 100)
+    atexit.register(gc.freeze)
     _keep_compiled_code()
     warnings.formatwarning = lambda message, *_, **__: f"Warning: {message}\n"
     try:

@@ -7,6 +7,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Float
 
+from ..compiler.scalar import native
 from ..errors import InputError, SolveError
 from ..linear.systems.statespace import StateSpace
 from ..runtime import checks
@@ -50,6 +51,7 @@ def _one_if_smooth(plant: Plant, x: Array, u: Array) -> Array:
 
 
 @jit(brief=True)
+@native
 def _sampled(plant: Plant, x: Array, u: Array) -> tuple[Array, ...]:
     def advance(z: Array, u: Array) -> Array:
         return sampled.advance(plant, sampled.from_vector(plant, z), u).vector

@@ -94,6 +94,15 @@ def _first_that_works(
     return take(found, best)
 
 
+@jit(brief=True)
+def _as_it_is(plant: Plant, guess: Array, rows: Array, targets: Array) -> Equilibrium:
+    """The guess, which is `ok` if Newton's method would have nothing to do."""
+    x, u = jnp.split(guess, [len(plant.states)])
+    exact = ~plant.drift(x, u).any() & (rows @ all_signals(plant, guess) == targets).all()
+    smooth = jnp.isfinite(jax.jacfwd(plant.f_and_y)(guess)).all()
+    return Equilibrium(x, u, plant.measure(x, u), exact & smooth & within_limits(plant, u))
+
+
 def search(
     plant: Plant,
     x: Array | None,
@@ -118,7 +127,9 @@ def search(
     guesses = xp.stack([xp.concatenate(pair) for pair in pairs])
     direct = rows[:, : guesses.shape[1]]
     guesses = guesses * (1 - direct.sum(0))[None] + (targets @ direct)[None]
-    found = _first_that_works(plant, guesses, rows, targets, scale)
+    found = _as_it_is(plant, guesses[0], rows, targets) if is_eager() else None
+    if found is None or not found.ok:  # Only this takes long to compile.
+        found = _first_that_works(plant, guesses, rows, targets, scale)
     exact = xp.concatenate([found.x, found.u, found.y]) * (1 - rows.sum(0)) + targets @ rows
     x, u, y = xp.split(exact, [n, guesses.shape[1]])
     return Equilibrium(x, u, y, found.ok, plant.signals)

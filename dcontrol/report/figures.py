@@ -2,9 +2,12 @@
 
 import io
 import os
+from collections.abc import Iterable
 from pathlib import Path
 
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.transforms import ScaledTranslation
 
 from ..errors import InputError
 from ..io.atomic import write_atomically
@@ -20,6 +23,13 @@ def new_figure(width: float, height: float) -> Figure:
 def literal(text: str) -> str:
     """A user's text, which matplotlib must not read as mathematics."""
     return text.replace("$", r"\$")
+
+
+def align_labels(panels: Iterable[Axes]) -> None:
+    """Put the labels of stacked panels in one column. `align_ylabels` doubles the time to draw."""
+    for axes in panels:
+        left = axes.transAxes + ScaledTranslation(-0.7, 0, axes.figure.dpi_scale_trans)
+        axes.yaxis.set_label_coords(0, 0.5, left)
 
 
 def finished(figure: Figure, path: str | os.PathLike | None) -> Figure:

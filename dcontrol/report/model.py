@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 from ..identification.model import Model
 from ..model.log import Log
 from ..model.signals import wrap
-from .figures import BLUE, ORANGE, finished, literal, new_figure
+from .figures import BLUE, ORANGE, align_labels, finished, literal, new_figure
 
 _MOST_OUTPUTS = 8
 
@@ -29,5 +29,5 @@ def plot_model(model: Model, log: Log | None, path: str | os.PathLike | None) ->
     axes[0].set_title(f"The {model.kind} model" + " on the held-out samples" * (log is None))
     axes[0].legend(frameon=False, markerscale=4)
     axes[-1].set_xlabel("time (s)")
-    figure.align_ylabels(axes)
+    align_labels(axes)
     return finished(figure, path)

@@ -7,7 +7,7 @@ from matplotlib.figure import Figure, FigureBase
 
 from ..model.signals import wrap
 from ..simulation.simulate import Trajectory
-from .figures import BLUE, GREY, ORANGE, finished, literal, new_figure
+from .figures import BLUE, GREY, ORANGE, align_labels, finished, literal, new_figure
 
 _MOST_STATES = 8
 _MOST_INPUTS = 4
@@ -45,7 +45,7 @@ def draw_response(
     axes[-1].set_xlabel("time (s)")
     hidden = len(signals.states) + len(signals.inputs) - len(axes)
     axes[0].set_title("Response" + f" ({hidden} more signals not shown)" * bool(hidden))
-    figure.align_ylabels(axes)
+    align_labels(axes)
 
 
 def plot_response(trajectory: Trajectory, path: str | os.PathLike | None) -> Figure:

@@ -6,7 +6,7 @@ import numpy as np
 from matplotlib.figure import Figure, FigureBase
 
 from ..training.run import Run
-from .figures import BLUE, finished, new_figure
+from .figures import BLUE, align_labels, finished, new_figure
 from .response import draw_response, panels
 
 
@@ -25,7 +25,7 @@ def draw_history(figure: FigureBase, history: dict[str, np.ndarray]) -> None:
             panel.set_yscale("log")
     axes[0].set_title("Training" + ": no step improved on the start" * (len(history["step"]) == 1))
     axes[-1].set_xlabel("gradient steps")
-    figure.align_ylabels(axes)
+    align_labels(axes)
 
 
 def plot_training(run: Run, path: str | os.PathLike | None) -> Figure:
