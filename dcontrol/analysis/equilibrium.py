@@ -53,7 +53,7 @@ class ClosedLoop(NamedTuple):
     reference: Array | None = None
 
     def at(self, point: LoopPoint) -> Linearized:
-        return _on_host(_linearized(*self, point))
+        return _on_host(_linearized(*self, point, None))
 
     def advance(self, point: LoopPoint) -> LoopPoint:
         """`at(point).after`, for code that is traced."""

@@ -45,7 +45,7 @@ class _Layout:
 
     def __init__(self, static: Hashable, kinds: Kinds) -> None:
         self._static, ends = static, np.cumsum([0, *(math.prod(s) for s, _ in kinds)]).tolist()
-        self._readers = [_reader(*ends[i : i + 2], *kind) for i, kind in enumerate(kinds)]
+        self._readers = [_reader(ends[i], ends[i + 1], *kind) for i, kind in enumerate(kinds)]
         self.size = ends[-1]
 
     def tree(self, vector: Array) -> object:
