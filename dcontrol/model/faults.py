@@ -69,4 +69,4 @@ def _guarded(
     return chosen(good, (after, u), (held, policy.last_input(state).astype(u.dtype)))
 
 
-_compiled = jit(_guarded)
+_compiled = jit(_guarded, brief=True)

@@ -24,14 +24,14 @@ from .plant import Plant
 from .schemes import Exponential
 
 
-def exact_at_equilibria(plant: Plant) -> Plant:
+def exact_at_equilibria(plant: Plant, differentiable: bool = False) -> Plant:
     """The plant with an integrator whose Jacobian at an equilibrium has no error.
 
     Integration that the user has pinned with `substeps` is part of the plant, and stays.
     """
     if plant.integrator is None or plant.integrator.substeps is not None:
         return plant
-    return plant.with_integrator(Integrator(Exponential(), 1))
+    return plant.with_integrator(Integrator(Exponential(differentiable=differentiable), 1))
 
 
 def _one_if_smooth(plant: Plant, x: Array, u: Array) -> Array:

@@ -100,13 +100,16 @@ class Exponential:
     """Exponential Euler, for analysis at an equilibrium.
 
     It has the plant's equilibria, and there its first derivative is the exact zero-order hold,
-    however stiff the plant. Its higher derivatives mean nothing.
+    however stiff the plant. Its higher derivatives mean nothing, unless it is `differentiable`:
+    then that first derivative has the right slope along a family of equilibria.
     """
 
     order: int = 2
+    differentiable: bool = False
 
     def change(self, field: Field, x: jax.Array, h: Scalar) -> Array:
-        return hold_integral(lax.stop_gradient(jax.jacfwd(field)(x)), h) @ field(x)
+        J = jax.jacfwd(field)(x)
+        return hold_integral(J if self.differentiable else lax.stop_gradient(J), h) @ field(x)
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,8 @@ import numpy as np
 
 folder, count, *cluster = sys.argv[1:]
 jax.config.update("jax_num_cpu_devices", int(count))
+jax.config.update("jax_compilation_cache_dir", os.path.join(os.path.dirname(folder), "cache"))
+jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)
 if cluster:
     processes, rank, port = map(int, cluster)
     address = f"127.0.0.1:{port}"

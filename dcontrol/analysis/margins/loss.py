@@ -7,7 +7,7 @@ from jaxtyping import Float
 
 from ...errors import SolveError
 from ...linear.spectra import spectral_radius
-from ...model.linearize import local_jacobians
+from ...model.linearize import exact_at_equilibria, local_jacobians
 from ...model.plant import Plant
 from ...model.user_policy import PolicyLike
 from ...runtime.arrays import Array, ArrayLike, cast, is_eager
@@ -66,7 +66,9 @@ def margin_loss(
         k: np.asarray(v, dtype) for k, v in checked(requirements).items() if v or "fast" in k
     }
     system, x, u = resolved(plant, policy, at, reference)
-    system = cast(system, dtype)._replace(plant=system.plant)
+    system = cast(system, dtype)._replace(
+        plant=exact_at_equilibria(system.plant, differentiable=True)
+    )
     loss = _loss(system, *cast((jnp.asarray(x), jnp.asarray(u)), dtype), required)
     if is_eager() and np.isnan(loss):
         raise SolveError(
