@@ -39,15 +39,35 @@ DIVERGED_COST = 30.0  # In validation, a diverged episode costs at least so many
 
 # The stability losses
 MOST_CORNERS = 8  # Corners of `vary` and `references` at which each candidate is checked.
-MOST_CASES = 12  # Those, the nominal case, and worst cases that are found later.
 SAME_EQUILIBRIUM = 1.5  # An equilibrium within this distance counts as the goal's.
+FLOOR = {"gain_db": 6.0, "phase_deg": 35.0}  # What training aims for unless it is told otherwise.
+FREQUENCIES = 64  # At which each step watches the loop for its margins.
 MARGIN_HEADROOM = 1.06  # Training aims this factor past each required margin.
 MARGIN_GROWTH, MARGIN_DECAY = 1.3, 0.95  # An epoch's factors on their weight, if missed and if met.
 MARGIN_WEIGHTS = (0.3, 100.0)  # The bounds on that weight, which starts at 1.
+FLOOR_WEIGHT = 5.0  # The upper bound where only the floor is missed, which may be out of reach.
+DETUNING_PENALTY = 10.0  # On the logarithm of a first design's cost, times the missing share.
 FAST_MODE_RADIUS = 0.95  # What the radius of C B K_D must stay below, by default.
 FAST_MODE_HEADROOM = 0.95  # Training aims at this share of it.
 FAST_MODE_WEIGHT = 3.0  # The weight of the excess.
 FAST_MODE_POINTS = 16  # Visited states at which it is taken in each step.
+
+# Margins in the nonlinear loop
+GATE_RADII = (0.01, 0.5)  # The least and the most distance at which a network's gate opens.
+GATE_EVIDENCE = 2.0  # An observer's gate may open as for this many times what the outputs show.
+GATE_SHUT = 0.003  # It ignores the ways in which goals move by more than this share of that.
+FARTHEST_BESIDE = 1.0  # How far from the goal the policy's slope must keep the margins.
+RARELY_LIMITED = 0.02  # A linear plant whose limits act in no more episodes gets a linear policy.
+STRESSED = 16  # Episodes of a batch that run with another gain or a delay.
+STRESS_SHARES = (0.5, 1.0)  # Between which shares of the required margin that lies.
+STRESS_WEIGHT, STRESS_GROWTH = 0.3, 4.0  # Their first weight, and its factor after a failed test.
+LONGEST_LAG = 64  # The most samples of delay that stand for a phase margin.
+TESTED_PLACES = (0, 3, 12)  # The ranks of the iterates that are tested, until one passes.
+
+# A required response
+RESPONSE_HEADROOM = 1.05  # Training aims this factor past each figure.
+RESPONSE_WEIGHT, RESPONSE_WEIGHTS = 0.3, (0.03, 30.0)  # The first weight of each, and its bounds.
+INSIDE_BAND = 0.7  # An error costs nothing below this share of what is allowed.
 
 # The prediction losses
 SEGMENTS, SEGMENT_LENGTH = 64, 8  # Stretches of episodes in a step, and their samples.
@@ -63,6 +83,7 @@ LOCAL_STEP_OPTIMAL = 0.1  # The same where the start is the optimal regulator th
 LOCAL_STEP_ESTIMATED = 0.03  # The same behind a feature extractor, whose slope is uncertain.
 LEAST_GAIN_STEP = 0.03  # Added to each gain's own size, so that zeros can move.
 FADE_STEP = OBSERVER_STEP = 0.3  # Relative: for the linear part's fading, and an observer's gain.
+RESTRAINTS = (0.5, 20.0)  # An integral's first, where a load moves the input; where it does not.
 KNOWN_STEP = 0.1  # In prediction: for what the local model already knows.
 KNOWN_STEP_OBSERVER = 0.003  # The same if the encoder runs on the model, and shares its errors.
 COST_STEP = 0.1  # In prediction: for the model's input weight, and its linear and constant cost.
@@ -85,11 +106,15 @@ VISION_WEIGHT_SIZE = 0.3  # The size of the first and last layer's initial weigh
 CLOSE = 0.1  # The search presses until episodes end this near. Any nearer is the cost's choice.
 CLOSE_ENOUGH = 0.985  # The share of close episodes at which it stops pressing.
 ARRIVED = 0.97  # The share of episodes that must arrive for a way to the goal to count as found.
+HAS_WAY = 0.8  # With this share of close episodes, a policy that meets the floor beats any other.
+SETTLES = 0.97  # And with this share, it beats any that has fewer.
+HOPELESS = 0.1  # With a smaller share of close episodes, noise or the horizon allows no more.
 NOISE_DEVIATIONS = 4.0  # An episode has arrived within so many of the local LQR's deviations.
 STRAY_PENALTY = 3.0  # Added to the factor on a candidate's cost, times the share that strays.
-FAR_PENALTY, FAR_SHARE = 0.5, 0.98  # Likewise, times the lack of close episodes below that share.
+FAR_PENALTY, FAR_SHARE = 2.0, 0.98  # Likewise, times the lack of close episodes below that share.
 MARGIN_PENALTY = 3.0  # Likewise, times the missing share of a margin; and once more if unstable.
 SETBACK = 0.015  # An epoch is taken back if it leaves a candidate this much worse than its best.
+STRESS_SETBACK = 0.15  # The same while it is being trained for margins that failed their test.
 
 # The search
 IMPROVING_EPOCHS, EXPLORING_EPOCHS, SELECTING_EPOCHS = 6, 6, 10  # The lengths of its phases,
@@ -136,9 +161,15 @@ class Recipe(NamedTuple):
             plain._replace(forgetting=0.3 * self.forgetting, rate=5e-3),
         )
 
-    def extensions(self, pull: bool) -> tuple["Recipe", "Recipe"]:
-        """At this rate and at a tenth of it, pulling harder towards the goal if asked to."""
+    def extensions(self, pull: bool, stressed: bool) -> tuple["Recipe", "Recipe"]:
+        """At this rate and at a tenth of it, pulling harder towards the goal if asked to.
+
+        Episodes that are `stressed` may have their way to the goal still to find.
+        """
         recipe = self._replace(settling=2 * self.settling + 0.2) if pull else self
+        if stressed and self.forgetting:
+            seeking = {"forgetting": max(self.forgetting, 4), "leak": 0.3, "spread": 0.3}
+            return recipe._replace(rate=1e-2), recipe._replace(rate=1e-2, **seeking)
         return recipe, recipe._replace(rate=self.rate / 10)
 
 

@@ -30,6 +30,12 @@ GainDb = Annotated[float | None, typer.Option(help="Least gain margin, up and do
 PhaseDeg = Annotated[float | None, typer.Option(help="Least phase margin, in degrees.")]
 Delay = Annotated[float | None, typer.Option(help="Least delay margin, in seconds.")]
 Disk = Annotated[float | None, typer.Option(help="Least disk margin.")]
+Ms = Annotated[float | None, typer.Option(help="Largest peak Ms of the sensitivity.")]
+Mt = Annotated[float | None, typer.Option(help="Largest peak Mt of its complement.")]
+Settled = Annotated[float | None, typer.Option(help="Least share of episodes that settle.")]
+SettlingTime = Annotated[float | None, typer.Option(help="Longest settling time, in seconds.")]
+Overshoot = Annotated[float | None, typer.Option(help="Largest overshoot, as a share.")]
+Offset = Annotated[float | None, typer.Option(help="Largest final error of the goal's signals.")]
 
 
 @contextlib.contextmanager
@@ -73,14 +79,25 @@ def train(
     phase_deg: PhaseDeg = None,
     delay: Delay = None,
     disk: Disk = None,
+    sensitivity: Ms = None,
+    complementary: Mt = None,
+    settled: Settled = None,
+    settling_time: SettlingTime = None,
+    overshoot: Overshoot = None,
+    offset: Offset = None,
+    floor: Annotated[bool, typer.Option(help="Aim for 6 dB and 35 degrees besides.")] = True,
 ) -> None:
     """Train a latent LQR, print its margins, and save the run."""
+    flags = dict(locals())
     with _command():
+        from ..model.requirements import OF_MARGINS, OF_RESPONSE, only
         from ..training.folder import FolderTaken
 
         name, loaded = sources.short_name(task), sources.load_task(task)
         choices = (Path("runs", f"{name}-{n}" if n > 1 else name) for n in itertools.count(1))
-        required = {"gain_db": gain_db, "phase_deg": phase_deg, "delay": delay, "disk": disk}
+        required = only(OF_MARGINS + OF_RESPONSE, flags)
+        if not floor:
+            required |= {"gain_db": gain_db or 0.0, "phase_deg": phase_deg or 0.0}
         # Only trying a folder tells if it is free: another command may be choosing one right now.
         for folder in [out] if out else choices:
             options = {"require": required, "out": folder, "source": sources.recorded(task, folder)}
@@ -107,35 +124,49 @@ def check(
     phase_deg: PhaseDeg = None,
     delay: Delay = None,
     disk: Disk = None,
+    sensitivity: Ms = None,
+    complementary: Mt = None,
+    settled: Settled = None,
+    settling_time: SettlingTime = None,
+    overshoot: Overshoot = None,
+    offset: Offset = None,
     fast_mode_radius: Annotated[
         float | None, typer.Option(help="Largest radius of C B K_D.")
     ] = None,
     plot: Annotated[Path | None, typer.Option(help="Save Bode, Nyquist and poles here.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
 ) -> None:
-    """Check a policy's margins. Exit 0 if they hold, 1 if they fall short, 2 for bad input."""
+    """Check a policy. Exit 0 if all holds, 1 if it falls short, 2 for bad input."""
+    flags = dict(locals())
     with _command():
+        from ..analysis.margins.result import plain
+        from ..model.requirements import OF_MARGINS, OF_RESPONSE, checked, only
         from ..training.run import task_source
 
         policy = _policy(run)
         source = task or sources.recalled(task_source(run), run)
-        found = dc.margins(sources.load_task(source), policy)
-        short = found.shortfalls(
-            gain_db=gain_db,
-            phase_deg=phase_deg,
-            delay=delay,
-            disk=disk,
-            fast_mode_radius=fast_mode_radius,
+        loaded, asked = sources.load_task(source), checked(only(OF_RESPONSE, flags), OF_RESPONSE)
+        found, evaluation = (
+            dc.margins(loaded, policy),
+            dc.evaluate(loaded, policy) if asked else None,
         )
+        rows = found.verdicts(**only(OF_MARGINS, flags))
+        rows += evaluation.verdicts(**asked) if evaluation else []
+        short = [row for row in rows if not row.holds]
         messages = [shortfall.message for shortfall in short]
         if plot is not None:
             found.plot(plot)
         if as_json:
             verdict = {"ok": not short, "task": source, "shortfalls": messages}
+            verdict["requirements"] = plain([row[:4] for row in rows])
             typer.echo(json.dumps(verdict | found.to_dict(), indent=1))
         else:
             verdict = [f"FAILS: {message}." for message in messages] or ["Holds."]
-            typer.echo("\n".join([f"Task: {source}", str(found), *verdict]))
+            typer.echo(
+                "\n".join(
+                    [f"Task: {source}", *map(str, filter(None, [evaluation])), str(found), *verdict]
+                )
+            )
     raise typer.Exit(1 if short else 0)
 
 

@@ -17,10 +17,13 @@ from ..linear.dense import iterate, module
 from ..linear.equations.diagnosis import unreachable_mode, why_no_solution
 from ..linear.equations.lyapunov import stable_solution
 from ..linear.equations.riccati import dare
-from ..model.signals import WIDE
+from ..model import episodes as drawing
+from ..model.signals import WIDE, wrap
 from ..model.task import Task, check_task
-from ..runtime.arrays import Array, is_eager
+from ..runtime.arrays import Array, is_eager, to_numpy
 from ..runtime.jit import jit
+from ..runtime.trees import changed
+from .linearity import linear_range
 from .local_model import (
     EPISODES,
     LocalModel,
@@ -45,7 +48,8 @@ class LocalDesign:
     `Q` is the cost's own weight; `extra` is added to its diagonal to make the loop settle. Unless
     `ok`, the Riccati equation has no solution, K is zero and P is the stage weight.
     `moves @ held` maps a change of the wanted output to that of the equilibrium's (u, y), and
-    `obstacle` says why no controller can stabilise the plant. Only `local_design` sets those.
+    `obstacle` says why no controller can stabilise the plant. Only `local_design` sets those,
+    and the `linear_range`.
     """
 
     model: LocalModel
@@ -62,6 +66,11 @@ class LocalDesign:
     moves: Values
     held: Values
     obstacle: str | None = None
+    linear_range: float = 0.0
+    shifts: Float[np.ndarray, "e p+m"] | None = None
+    """How `vary` moves the goal's (y, u) in some episodes; None if it does not."""
+    process: Float[Values, "j j"] | None = None
+    """The covariance to design a filter for, where that has been chosen already."""
 
     @property
     def radius(self) -> float:
@@ -243,19 +252,44 @@ def _unit_rows(M: Values) -> Values:
     return M / module(M).where(length > 0, length, 1)
 
 
+def _shifts(task: Task, model: LocalModel) -> np.ndarray | None:
+    if not task.vary or len(model.C) > WIDE:
+        return None
+    episodes = sample_episodes(task, EPISODES)[0]
+    if episodes.reference is not None:
+        episodes = episodes._replace(reference=0 * episodes.reference + task.goal.y[None])
+    goals = to_numpy(drawing.goals(task, episodes))
+    y = wrap(goals.y - task.goal.y, task.plant.signals.output_angles) / model.y_scale
+    shifts = np.hstack([y, (goals.u - task.goal.u) / model.u_scale])
+    return shifts if np.abs(shifts).max() > 1e-4 else None
+
+
+def _with_typical_delay(task: Task) -> Task:
+    """A dead time that lies outside its range in `vary` is no basis for a design."""
+    plant, span = task.plant, task.vary.get("delay")
+    if task.longest_delay is None or span is None or span.low <= plant.delay <= span.high:
+        return task
+    steps = round(float(span.low + span.high) / 2 / plant.dt)
+    return changed(task, plant=plant.with_signals(delay_steps=steps))
+
+
 def local_design(task: Task, integral: bool | None = None) -> LocalDesign:
-    """Where training starts. Integral action is on by default where the holding input moves."""
+    """Where training starts. Integral action is on by default where a load leaves an offset."""
     check_task(task)
     if not is_eager():
         raise InputError("Make a policy outside jit, vmap and grad; then pass it in.")
+    task = _with_typical_delay(task)
     with jax.enable_x64(True):
         model, obstacle = scaled_model(task, *jacobians(task, strict=True))
         held, moves = held_outputs(model, task.tracked, len(task.goal.x))
         held, moves = held[held.any(1)], moves[len(model.A) :, held.any(1)]
-        if len(held) and (model.holding.any() if integral is None else integral):
+        shifts = _shifts(task, model)
+        is_loaded = model.holding.any() or shifts is not None
+        if len(held) and (is_loaded if integral is None else integral):
             design = _with_integrals(model, held, task.horizon)
         else:
             design = regulator(model, task.horizon)
+        design = replace(design, linear_range=linear_range(task, model), shifts=shifts)
     if not design.ok:
         weight = design.Q + np.diag(design.extra)
         reason = why_no_solution(design.A, design.B, weight, design.R, design.S, True)
@@ -297,10 +331,13 @@ def filter_gain(design: LocalDesign, horizon: int) -> tuple[Values, Values]:
     K, V, added = design.K[:, : len(A)], xp.diag(variances), B @ B.T + design.pace**2 * eye
     unseen, levels = xp.vstack([eye, eye - xp.linalg.pinv(C) @ C]), xp.logspace(-3, 0, 7)
 
+    def gain(W: Values) -> Values:
+        spread = dare(A.T, C.T, W, V).P
+        return xp.linalg.solve(C @ spread @ C.T + V, C @ spread).T
+
     def attempt(i: int) -> tuple[int, tuple[Values, ...]]:
         W = model.process + levels[i] ** 2 * added
-        spread = dare(A.T, C.T, W, V).P
-        L = xp.linalg.solve(C @ spread @ C.T + V, C @ spread).T
+        L = gain(W)
         kept = eye - L @ C
         closed, noise = lqg_loop(design, kept, L @ V @ L.T, model.disturbance)
         total = moments(closed, unseen @ model.start @ unseen.T, noise, horizon).sum(0)
@@ -309,6 +346,9 @@ def filter_gain(design: LocalDesign, horizon: int) -> tuple[Values, Values]:
         slow = xp.maximum(1.0, radius(A @ kept) ** horizon * np.exp(_DECAYS)) ** 0.02
         return i + 1, (slow * (xp.sum(model.H * (signals @ total @ signals.T)) + jitter), W, L)
 
-    costs, W, L = scan(attempt, 0, len(levels))
-    best = xp.argmin(costs)
-    return W[best], L[best] if summary is None else L[best] @ summary
+    if design.process is None:
+        costs, W, L = scan(attempt, 0, len(levels))
+        W, L = W[xp.argmin(costs)], L[xp.argmin(costs)]
+    else:
+        W, L = design.process, gain(design.process)
+    return W, L if summary is None else L @ summary

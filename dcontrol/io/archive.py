@@ -26,7 +26,7 @@ from .atomic import write_atomically
 from .user_code import check_policy, own_leaves, own_object, record_of, restored, supplied
 
 FORMAT = 2
-"""The newest. A file with none of the user's own code in it is written in format 1."""
+"""The newest. A file that format 1 can hold is written in that."""
 
 Node = Any
 """A part of the manifest, as JSON holds it."""
@@ -65,9 +65,12 @@ class _Writer:
 
     def _stored(self, value: object, place: str) -> Node:
         kind = STORED[type(value)]
+        unset = [field for field in kind.added if getattr(value, field) is None]
+        self.format = FORMAT if len(unset) < len(kind.added) else self.format
         fields = {
             name: self.describe(getattr(value, field), f"{place}.{name}")
             for field, name in kind.fields.items()
+            if field not in unset
         }
         node = {"type": kind.name, "fields": fields}
         encoders = [part for part in parts_of(value, Component) if not isinstance(part, Policy)]
@@ -147,9 +150,10 @@ class _Reader(NamedTuple):
         if node["type"] == "FunctionPolicy":  # Format 1's name for a plain function.
             return self._passed_back(node["fields"]["law"] | {"shape": None}, "law")
         kind = {kind.name: kind for kind in STORED.values()}[node["type"]]
-        if node["fields"].keys() != set(kind.fields.values()):
+        given = dict.fromkeys(kind.fields[field] for field in kind.added) | node["fields"]
+        if given.keys() != set(kind.fields.values()):
             raise ValueError(f"{kind.name} has other fields")
-        fields = {own: self.build(node["fields"][name], own) for own, name in kind.fields.items()}
+        fields = {own: self.build(given[name], own) for own, name in kind.fields.items()}
         value = (
             kind.cls(**fields) if issubclass(kind.cls, Constants) else assembled(kind.cls, fields)
         )

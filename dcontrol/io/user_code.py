@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 import equinox as eqx
 import jax
@@ -17,6 +17,8 @@ from ..runtime.registry import STORED
 from ..runtime.trees import changed, parts_of
 from ..runtime.user_code.function import FirstUse, UserFunction, split, trace
 from .code_record import CodeRecord, exercised
+
+T = TypeVar("T")
 
 
 def own_object(value: UserFunction | Component) -> Any:
@@ -112,8 +114,20 @@ def supplied(given: object, field: str) -> object:
     return given
 
 
+def _as_in_format_1(tree: T) -> T:
+    """Our own modules without the fields that were added since, which change what they do."""
+
+    def older(node: object) -> object:
+        if type(node) not in STORED or not isinstance(node, eqx.Module):
+            return node
+        return changed(_as_in_format_1(node), **dict.fromkeys(STORED[type(node)].added))
+
+    return jax.tree.map(older, tree, is_leaf=lambda a: a is not tree and type(a) in STORED)
+
+
 def _with_leaves(own: object, saved: Mapping[str, object]) -> Any:
     whole = any(map(_is_whole, saved.values()))  # Format 1 holds only the arrays of our policies.
+    own = own if whole else _as_in_format_1(own)
     shapes = [
         {
             name: getattr(a, "shape", "a policy")

@@ -25,7 +25,7 @@ def draw(task: Task, key: jax.Array, count: int, dtype: np.dtype | type) -> Epis
 
 
 def goal_moves(task: Task) -> bool:
-    return ranges(task)[0] > 0
+    return bool(task.vary) or ranges(task)[0] > 0
 
 
 @jit(brief=True)

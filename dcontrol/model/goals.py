@@ -146,7 +146,9 @@ def tracked(task: "Task", named: np.ndarray | None, starts: np.ndarray | None) -
         spread = np.abs(wrap(starts - goal.x, plant.signals.state_angles)).mean(0)
         steps[:n] = np.where(spread > 0, 1e-2 * spread, steps[:n])
     # Without what plays no part, tasks that differ only in that share a compiled program.
-    bare = changed(task, horizon=0, start=None, references=None, vary={}, named=None)
+    bare = changed(
+        task, horizon=0, start=None, references=None, vary={}, named=None, longest_delay=None
+    )
     drift, signals, weights = map(np.asarray, _local(bare, steps))
     weights = np.maximum(np.nan_to_num(weights), 0)
     weights[n : n + m] = 0

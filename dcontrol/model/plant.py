@@ -21,7 +21,7 @@ from . import signals as sig
 from .integrator import Integrator
 
 
-@stored("Plant")
+@stored("Plant", lag=None)
 class Plant(eqx.Module):
     """A system that is sampled every `dt` seconds. Make one with `continuous` or `discrete`."""
 
@@ -33,6 +33,8 @@ class Plant(eqx.Module):
     """None for a plant in discrete time."""
     data: Float[Array, "k n+m"] | None = None
     """For a plant that was fitted to logs, some of the (x, u) that those passed through."""
+    lag: Float[Array, ""] | None = None
+    """In a task that varies the dead time: this episode's, in samples. `signals` has the most."""
 
     def __hash__(self) -> int:
         """By identity, since arrays have no hash. This lets `jax.jit` take a bound `step`."""
@@ -106,6 +108,13 @@ class Plant(eqx.Module):
             noise = self.signals.process_noise * math.sqrt(dt / self.dt)
             changes.update(dt=dt, delay_steps=checks.samples(self.delay, dt), process_noise=noise)
         return plant.with_signals(**changes) if changes else plant
+
+    def varied(self, params: dict[str, Array]) -> "Plant":
+        """The plant of an episode with these values of a task's `vary`."""
+        if self.lag is None:
+            return self.replace(params=params)
+        others = {name: value for name, value in params.items() if name != "delay"}
+        return dataclasses.replace(self.replace(params=others), lag=params["delay"] / self.dt)
 
     def with_signals(self, **changes: object) -> "Plant":
         return dataclasses.replace(self, signals=dataclasses.replace(self.signals, **changes))

@@ -1,5 +1,7 @@
 """What to achieve with a plant: a cost, the starts, the goal, and what varies between episodes."""
 
+import dataclasses
+import math
 from collections.abc import Callable, Mapping
 from typing import NamedTuple, TypeAlias
 
@@ -70,7 +72,7 @@ class Task(eqx.Module):
             goal, or for a learned plant the states in its data.
         goal: a state (default 0), or `{name: value}` for some states or outputs.
         references: `(low, high)` of the wanted output, or `{output name: (low, high)}`.
-        vary: `{parameter name: (low, high)}`.
+        vary: `{parameter name: (low, high)}`. "delay" is the dead time, unless it is a parameter.
         tolerance: how near the goal each state must stay through the last tenth of an episode for
             it to have settled. Default: 2% of that state's size, and what noise forces on it.
     """
@@ -88,6 +90,8 @@ class Task(eqx.Module):
     named: Float[Array, "j n+m+p"] | None
     """The rows that pick out of (x, u, y) what `goal` or `references` names."""
     horizon: int = eqx.field(static=True)
+    longest_delay: int | None = eqx.field(static=True)
+    """In samples, where `vary` has the dead time."""
 
     @precise
     def __init__(
@@ -117,6 +121,7 @@ class Task(eqx.Module):
         if output_cost is not None:
             self.output_cost = UserFunction.of(output_cost, "output_cost", (y, u, y), ())
         self.vary = _ranges(plant, vary or {})
+        self.longest_delay = _longest_delay(plant, vary or {})
         self.tolerance = None if tolerance is None else _tolerance(plant, tolerance)
         ranges = _reference_ranges(plant, references)
         if start is None and plant.starts is not None:
@@ -142,7 +147,20 @@ class Task(eqx.Module):
         return cast(Episode(self.start(first, dtype=dtype), params, reference), dtype)
 
     def plant_for(self, episode: Episode) -> Plant:
-        return self.plant.replace(params=episode.params)
+        return self.varying_plant.varied(episode.params)
+
+    @property
+    def varying_plant(self) -> Plant:
+        """The plant, with room for the longest dead time in `vary`."""
+        if self.longest_delay is None:
+            return self.plant
+        longer = self.plant.with_signals(delay_steps=self.longest_delay)
+        return dataclasses.replace(longer, lag=np.float32(self.plant.signals.delay_steps))
+
+    def nominal(self) -> dict[str, Array]:
+        """The plant's own value of each thing in `vary`."""
+        own = {} if self.longest_delay is None else {"delay": np.asarray(self.plant.delay)}
+        return {name: own[name] if name in own else self.plant.params[name] for name in self.vary}
 
     def stage_cost(self, x: Array, u: Array, y: Array, reference: Array | None) -> Array:
         """The cost of one sample, whichever way it was given."""
@@ -162,13 +180,25 @@ def check_task(task: Task) -> Task:
     return task
 
 
+def _named(plant: Plant) -> dict[str, Array]:
+    return dict(plant.params) if isinstance(plant.params, Mapping) else {}
+
+
+def _longest_delay(plant: Plant, vary: Mapping[str, Interval]) -> int | None:
+    if "delay" not in vary or "delay" in _named(plant):
+        return None
+    _, longest = (checks.number(end, "vary['delay']", zero=True) for end in vary["delay"])
+    return math.ceil(longest / plant.dt - 1e-6)
+
+
 def _ranges(plant: Plant, vary: Mapping[str, Interval]) -> dict[str, Uniform]:
     if not isinstance(vary, Mapping):
         raise InputError("`vary` must be a dict from parameter names to (low, high).")
-    checks.known(vary, list(plant.params) if isinstance(plant.params, Mapping) else [], "vary")
+    params = {"delay": 0.0} | _named(plant)
+    checks.known(vary, list(params), "vary")
     ranges = {}
     for name, pair in vary.items():
-        shape = np.shape(plant.params[name])
+        shape = np.shape(params[name])
         if hasattr(pair, "__len__"):
             pair = [np.ravel(end) if np.ndim(end) else end for end in pair]  # pyright: ignore
         ends = checks.interval(pair, int(np.prod(shape)), f"vary[{name!r}]")

@@ -14,6 +14,7 @@ from .policy import Policy, Scales
 from .task import Task
 
 if TYPE_CHECKING:
+    from ..design.detuning import Detuning
     from ..design.local_design import LocalDesign
 
 T = TypeVar("T")
@@ -65,6 +66,14 @@ class Parametrization(eqx.Module):
     def starts_as_regulator(self) -> bool:
         """Whether near the goal it starts as the LQR of the present output."""
         return False
+
+    def detuner(self, task: Task) -> "Callable[[Detuning], Self | None] | None":
+        """What gives these numbers with another linear design at the goal, if it can."""
+        return None
+
+    def kept_linear(self) -> Self:
+        """With a network that does not act yet switched off for good, where that leaves a law."""
+        return self
 
     def faded(self, fade: float) -> Self:
         """With a linear law that hands over to a network at the distance `1 / fade`, if new."""

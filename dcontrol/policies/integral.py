@@ -33,10 +33,19 @@ class IntegralAction(Constants):
     def size(self) -> int:
         return len(self.rows)
 
-    def update(self, integral: Array, error: Array, excess: Array) -> Array:
-        """The next sums. `excess` is the part of the wanted input that the limits cut off."""
+    def update(
+        self, integral: Array, error: Array, excess: Array, restraint: Array | None = None
+    ) -> Array:
+        """The next sums. `excess` is the part of the wanted input that the limits cut off.
+
+        An error of more than about `1 / restraint` counts for no more than that. A large one is
+        mostly a start's, and its sum would have to be paid back by a long overshoot.
+        """
         if not self.size:
             return integral
         change = self.rows.astype(error.dtype) @ error
+        if restraint is not None:
+            own = change / np.linalg.norm(self.rows, axis=1).astype(error.dtype)
+            change = change / jnp.sqrt(1 + (restraint.astype(error.dtype) * own) ** 2)
         blocked = winds_up(change, excess @ self.effect.astype(error.dtype))
         return integral + jnp.where(blocked, 0, change)

@@ -93,7 +93,7 @@ def _pole_map(axes: Axes, loop: LinearLoop) -> None:
 
 
 def plot_margins(margins: Margins, which: int | str, path: str | os.PathLike | None) -> Figure:
-    loop = margins.loop
+    loop = margins.linear
     if loop is None or loop.closed is None:
         raise InputError(
             "This loop has no linearisation to plot: it has no equilibrium or solution."

@@ -10,6 +10,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from ..io.atomic import write_atomically
+from ..model.requirements import OF_MARGINS
 from ..training.run import Run
 from .figures import BLUE, GREY, finished, new_figure
 from .margins import plot_margins
@@ -39,7 +40,7 @@ def _sections(run: Run) -> list[tuple[str, str, list[Figure]]]:
     draw_response(response, run.response, run.response_goals)
     draw_history(history, run.history)
     sections = [("Responses", "Some fresh episodes. The dotted lines are their goals.", [response])]
-    if run.margins is not None and run.margins.loop is not None:
+    if run.margins is not None and run.margins.linear is not None:
         inputs = range(min(len(run.margins.inputs), _MOST_LOOPS))
         loops = [plot_margins(run.margins, i, None) for i in inputs]
         sections.append(("Bode and Nyquist", "Opened at one input, with the others closed.", loops))
@@ -53,19 +54,50 @@ def _sections(run: Run) -> list[tuple[str, str, list[Figure]]]:
     return sections
 
 
+_LABELS = {
+    "stable": "Stable",
+    "gain_db": "Gain margin (dB)",
+    "phase_deg": "Phase margin (deg)",
+    "delay": "Delay margin (s)",
+    "disk": "Disk margin",
+    "sensitivity": "Peak sensitivity Ms",
+    "complementary": "Peak complementary sensitivity Mt",
+    "settled": "Share of episodes that settle",
+    "settling_time": "Settling time (s)",
+    "overshoot": "Overshoot (share of the step)",
+    "offset": "Final offset",
+}
+
+
+def _sign_off(run: Run) -> list[tuple[str, str, str, bool | None]]:
+    """Each figure, what was required of it, what was found, and whether that holds."""
+    figures = run.evaluation.figures()
+    if run.margins is not None:
+        figures |= {name: getattr(run.margins, name) for name in OF_MARGINS if name in _LABELS}
+    rows: dict[str, tuple[str, str, bool | None]]
+    rows = {name: ("", f"{value:.4g}", None) for name, value in figures.items()}
+    rows |= {
+        each.name: (f"{each.required} (default)", each.found, each.holds) for each in run.floor
+    }
+    rows |= {each.name: (each.required, each.found, each.holds) for each in run.verdicts}
+    return [(_LABELS.get(name, name), *rows[name]) for name in _LABELS | rows if name in rows]
+
+
 def write_page(run: Run, path: str | os.PathLike) -> None:
     if run.margins is None:
         verdict = "Stability not judged: the task has no equilibrium"
     elif not run.margins.stable:
         verdict = "Unstable at the goal"
     else:
-        verdict = "Stable, but not acceptable" if run.problems else "Stable at the goal"
+        verdict = "Stable, but below the default floor" if run.notes else "Stable at the goal"
+        verdict = "Stable, but not acceptable" if run.problems else verdict
     loader = jinja2.PackageLoader("dcontrol.report")
     page = jinja2.Environment(loader=loader, autoescape=True).get_template("run.html.jinja")
     text = page.render(
         run=run,
         verdict=verdict + " (interrupted)" * run.interrupted,
-        problems=run.problems,
+        problems=run.problems + run.notes,
+        sign_off=_sign_off(run),
         notes=() if run.margins is None else run.margins.notes,
         table=[] if run.margins is None else run.margins.table(),
         sections=[(*words, list(map(_embedded, figures))) for *words, figures in _sections(run)],

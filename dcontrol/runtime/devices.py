@@ -19,7 +19,7 @@ def are_several() -> bool:
 
 
 def summed(
-    function: Callable[..., tuple[Array, T]], shared: tuple, weight: float, *batches: tuple
+    function: Callable[..., tuple[Array, T]], shared: tuple, weight: float, *batches: tuple | None
 ) -> tuple[Array, T]:
     """`function(shared, weights, *batches)`, with each device taking some rows of the batches.
 

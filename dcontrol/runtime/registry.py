@@ -16,6 +16,8 @@ class StoredType(NamedTuple):
     cls: type
     name: str
     fields: dict[str, str]
+    added: tuple[str, ...]
+    """The fields that format 1 lacks. They are left out where they are None."""
 
 
 _SELF_CONTAINED: set[type] = set()
@@ -36,7 +38,7 @@ def is_self_contained(value: object) -> bool:
     return type(value) in _SELF_CONTAINED
 
 
-def stored(name: str, /, **renamed: str | None) -> Callable[[C], C]:
+def stored(name: str, /, *, added: tuple[str, ...] = (), **renamed: str | None) -> Callable[[C], C]:
     """Let a self-contained dataclass or module be saved, under a name that must never change.
 
     A field is stored under its own name unless it is `renamed`; to None, if it is left out.
@@ -44,7 +46,9 @@ def stored(name: str, /, **renamed: str | None) -> Callable[[C], C]:
 
     def register(cls: C) -> C:
         names = {field.name: field.name for field in dataclasses.fields(cls)} | renamed
-        STORED[cls] = StoredType(cls, name, {k: v for k, v in names.items() if v is not None})
+        inherited = next((STORED[base].added for base in cls.__mro__ if base in STORED), ())
+        kept = {field: stored for field, stored in names.items() if stored is not None}
+        STORED[cls] = StoredType(cls, name, kept, added + inherited)
         return self_contained(cls)
 
     return register

@@ -1,5 +1,7 @@
 """Choose the cheapest fixed integration that is accurate on a task's own episodes."""
 
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,6 +9,7 @@ from jax import lax
 
 from ..compiler.scalar import native
 from ..model import episodes as drawing
+from ..model import sampled
 from ..model.integrator import Integrator, change
 from ..model.plant import Plant
 from ..model.policy import Policy
@@ -15,6 +18,7 @@ from ..model.signals import wrap
 from ..model.task import Episode, Task
 from ..runtime.arrays import Array, is_concrete, is_eager
 from ..runtime.jit import jit
+from ..runtime.trees import take
 from .rollout import ExternalInputs, Rules, Transition, rollout
 
 TOLERANCE = 5e-4
@@ -31,20 +35,42 @@ def calibrated(task: Task, policy: Policy, tolerance: float = TOLERANCE) -> Plan
     It stays adaptive under a transformation, where there are no numbers to check, and where no
     fixed choice is good enough.
     """
-    plant, integrator = task.plant, task.plant.integrator
-    if integrator is None or integrator.substeps is not None:
-        return plant
-    if not (is_eager() and is_concrete((task, policy))):
-        return plant
+    if not (_is_adaptive(task.plant) and is_eager() and is_concrete((task, policy))):
+        return task.plant
     with jax.enable_x64(True):
-        probes = _probes(task, policy)
-        for scheme, substeps in _candidates(integrator, len(plant.states)):
+        episodes = jax.tree.map(np.array, drawing.draw(task, jax.random.key(0), _EPISODES, float))
+    if drawing.goal_moves(task):
+        ends = drawing.corners(task)
+        picks = np.random.default_rng(0).permutation(len(ends.x0))[np.arange(8) % len(ends.x0)]
+        for name, values in ends.params.items():
+            episodes.params[name][::2] = np.tile(values[picks].T, 2).T
+    found = calibrated_on(
+        task.varying_plant, policy, episodes, task.goal.u, task.horizon, tolerance
+    )
+    return dataclasses.replace(task.plant, integrator=found.integrator)
+
+
+def calibrated_on(
+    plant: Plant, policy: Policy, episodes: Episode, held: Array, steps: int, tolerance: float
+) -> Plant:
+    """`calibrated`, on these episodes. `held` is the input before they start."""
+    if not _is_adaptive(plant):
+        return plant
+    assert plant.integrator is not None
+    episodes = take(episodes, np.arange(_EPISODES) % len(episodes.x0))
+    with jax.enable_x64(True):
+        probes = _probes(plant, policy, episodes, held, min(steps, _MOST_STEPS))
+        for scheme, substeps in _candidates(plant.integrator, len(plant.states)):
             errors = np.asarray(_errors(plant, scheme, np.array(substeps, np.int32), *probes))
             quiet, excited = np.split(errors, 2)
-            # A excited episode may end where the task never goes, so a few of those may fail.
+            # An excited episode may end where the task never goes, so a few of those may fail.
             if max(np.quantile(quiet, 0.95), np.quantile(excited, 0.75)) <= tolerance:
                 return plant.with_integrator(Integrator(scheme, substeps))
     return plant
+
+
+def _is_adaptive(plant: Plant) -> bool:
+    return plant.integrator is not None and plant.integrator.substeps is None
 
 
 def _candidates(integrator: Integrator, states: int) -> list[tuple[Scheme, int]]:
@@ -56,39 +82,33 @@ def _candidates(integrator: Integrator, states: int) -> list[tuple[Scheme, int]]
     return [(scheme, count) for _, scheme, count in sorted(priced, key=lambda row: row[0])]
 
 
-def _probes(task: Task, policy: Policy) -> tuple[dict[str, Array], Array, Array]:
+def _probes(
+    plant: Plant, policy: Policy, episodes: Episode, held: Array, steps: int
+) -> tuple[dict[str, Array], Array, Array]:
     """Accurate episodes: half under the policy alone, half also excited by random inputs."""
-    plant, steps = task.plant, min(task.horizon, _MOST_STEPS)
-    episodes = jax.tree.map(np.array, drawing.draw(task, jax.random.key(0), _EPISODES, float))
-    if drawing.goal_moves(task):
-        ends = drawing.corners(task)
-        picks = np.random.default_rng(0).permutation(len(ends.x0))[np.arange(8) % len(ends.x0)]
-        for name, values in ends.params.items():
-            episodes.params[name][::2] = np.tile(values[picks].T, 2).T
     shape = (_EPISODES, steps, len(plant.inputs))
     low, high = plant.input_limits
     size = (high - low) / 4
     if not np.isfinite(size).all():
-        u = np.asarray(_trajectories(task, policy, episodes, np.zeros(shape))[1])
-        used = np.nan_to_num(np.abs(u - np.asarray(task.goal.u))).max(1)
+        u = np.asarray(_trajectories(plant, policy, episodes, held, np.zeros(shape))[1])
+        used = np.nan_to_num(np.abs(u - np.asarray(held))).max(1)
         typical = np.median(used, axis=0) / 4
         size = np.where(np.isfinite(size), size, np.where(typical > 0, typical, 1))
     excitation = np.random.default_rng(0).uniform(-size, size, shape)
     excitation = excitation[:, np.arange(steps) // 4]
     excitation[: _EPISODES // 2] = 0
-    return episodes.params, *_trajectories(task, policy, episodes, excitation)
+    return episodes.params, *_trajectories(plant, policy, episodes, held, excitation)
 
 
 @jit(brief=True)
 def _trajectories(
-    task: Task, policy: Policy, episodes: Episode, excitation: Array
+    plant: Plant, policy: Policy, episodes: Episode, held: Array, excitation: Array
 ) -> tuple[Array, Array]:
     """The states, and the inputs that act on them."""
-    plant, delay = task.plant, task.plant.signals.delay_steps
 
     def record(now: Transition) -> tuple[Array, Array]:
-        acting = now.before.plant.held[delay - 1] if delay else now.sample.u
-        return now.after.plant.x, acting
+        varied = plant.varied(now.episode.params)
+        return now.after.plant.x, sampled.acting(varied, now.before.plant, now.sample.u)
 
     x, u = rollout(
         plant,
@@ -97,7 +117,7 @@ def _trajectories(
         ExternalInputs(exploration=excitation),
         Rules(record=record),
         steps=excitation.shape[1],
-        held=task.goal.u,
+        held=held,
     ).records
     return jnp.concatenate([episodes.x0[:, None], x], 1), u
 
@@ -125,7 +145,7 @@ def _errors(
     spread = jnp.where(plant.signals.state_angles, jnp.minimum(spread, 2 * np.pi), spread)
 
     def episode(params: dict[str, Array], x: Array, u: Array, valid: Array) -> Array:
-        varied = plant.replace(params=params)
+        varied = plant.varied(params)
 
         def advance(x: Array, u: Array) -> Array:
             return x + change(scheme, substeps, lambda x: varied.f(x, u), x, plant.dt)

@@ -14,6 +14,7 @@ from ..design.tolerance import Settling, is_on_goal, settling
 from ..model import episodes as drawing
 from ..model.policy import Policy
 from ..model.policy_snapshot import as_policy
+from ..model.requirements import OF_RESPONSE, Verdict, checked, enforce, verdict
 from ..model.signals import WIDE, wrap
 from ..model.task import Task, check_task
 from ..model.user_policy import PolicyLike
@@ -22,6 +23,7 @@ from ..runtime.arrays import Array
 from ..runtime.jit import jit
 from ..runtime.precision import default_float, precise
 from .program import compile, stage_cost
+from .response import step_figures
 from .rollout import noise
 from .simulate import Trajectory, check_size, trajectories
 
@@ -39,6 +41,11 @@ class Evaluation(eqx.Module):
     Attributes:
         tolerance: how near its goal each state had to stay through the last tenth of an episode.
         offset: each state's final distance from its goal, in the episode where that is largest.
+        settling_time: the seconds after which the goal's signals stayed within what `tolerance`
+            allows, in the slowest episode; infinite if one ended outside.
+        overshoot: how far one of those signals passed its goal, as a share of its step. It is the
+            worst of the episodes whose step is at least half of the largest.
+        signal_offset: the largest final error of those signals.
     """
 
     cost: Float[Array, ""]
@@ -46,14 +53,44 @@ class Evaluation(eqx.Module):
     diverged: Float[Array, ""]
     tolerance: Float[Array, " n"]
     offset: Float[Array, " n"]
+    settling_time: Float[Array, ""]
+    overshoot: Float[Array, ""]
+    signal_offset: Float[Array, ""]
     states: tuple[str, ...] = eqx.field(static=True)
+
+    def figures(self) -> dict[str, float]:
+        """By the keywords of `require`."""
+        figures = (self.settled, self.settling_time, self.overshoot, self.signal_offset)
+        return dict(zip(OF_RESPONSE, map(float, figures), strict=True))
+
+    def verdicts(self, **required: float | None) -> list[Verdict]:
+        """One for each requirement."""
+        found = self.figures()
+        return [verdict(k, found[k], v) for k, v in checked(required, OF_RESPONSE).items()]
+
+    def require(
+        self,
+        *,
+        settled: float | None = None,
+        settling_time: float | None = None,
+        overshoot: float | None = None,
+        offset: float | None = None,
+    ) -> "Evaluation":
+        """Raise `MarginError` unless at least `settled` settled, and the others are at most these.
+
+        `offset` bounds `signal_offset`. Returns itself.
+        """
+        given = (settled, settling_time, overshoot, offset)
+        enforce(self.verdicts(**dict(zip(OF_RESPONSE, given, strict=True))))
+        return self
 
     def __repr__(self) -> str:
         if jnp.ndim(self.cost) or isinstance(self.cost, jax.core.Tracer):
             return f"Evaluation({self.cost}, settled={self.settled}, diverged={self.diverged})"
         return (
             f"Evaluation(cost={self.cost:.6g}, settled={self.settled:.1%}, "
-            f"diverged={self.diverged:.1%})\n{self.final_errors()}"
+            f"diverged={self.diverged:.1%}, settling_time={self.settling_time:.4g}, "
+            f"overshoot={self.overshoot:.1%})\n{self.final_errors()}"
         )
 
     def final_errors(self) -> str:
@@ -80,7 +117,8 @@ def _judge(
     dtype, (first, second) = default_float(), jax.random.split(jax.random.key(seed))
     episodes = drawing.draw(task, first, count, dtype)
     external = noise(task.plant, second, count, task.horizon, dtype)
-    goals, angles = drawing.goals(task, episodes).x, task.plant.signals.state_angles[None]
+    own, resting, plant = episodes, drawing.goals(task, episodes), task.varying_plant
+    goals, angles = resting.x, plant.signals.state_angles[None]
     size, tolerance = (jnp.asarray(a, dtype) for a in (rule.size, rule.tolerance))
     if rule.nudges:
         # An unstable loop stays on its goal too. The cost is still that of the task's own starts.
@@ -90,21 +128,20 @@ def _judge(
         episodes = jax.tree.map(lambda *both: jnp.concatenate(both), episodes, nudged)
         external = jax.tree.map(lambda a: jnp.concatenate([a, a]), external)
     score = functools.partial(stage_cost, task)
-    paths, total = trajectories(
-        task.plant, policy, episodes, external, task.goal.u, task.horizon, score
-    )
+    paths, total = trajectories(plant, policy, episodes, external, task.goal.u, task.horizon, score)
     x, ok = paths.x[-count:], paths.ok[-count:]
     shares = (settled(task, x, goals, ok, tolerance), ~paths.ok[:count])
     cost = jnp.where(paths.ok, total, jnp.inf)[:count].mean()
     offset = jnp.where(ok[:, None], jnp.abs(wrap(x[:, -1] - goals, angles)), jnp.inf).max(0)
+    figures = step_figures(task, own, (goals, resting.u), x, paths.u[-count:], ok, size, tolerance)
     if len(task.plant.outputs) > WIDE:  # The few run again, so that no other's outputs are kept.
         episodes, external = jax.tree.map(lambda a: a[:_SHOWN], (episodes, external))
-        paths = trajectories(task.plant, policy, episodes, external, task.goal.u, task.horizon)[0]
+        paths = trajectories(plant, policy, episodes, external, task.goal.u, task.horizon)[0]
     few = (a[: min(count, _SHOWN)] for a in (paths.x, paths.u, paths.y, paths.ok))
     shown = Trajectory(paths.t, *few, signals=paths.signals)
     at_goal, lost = (share.mean(dtype=dtype) for share in shares)
     return (
-        Evaluation(cost, at_goal, lost, tolerance, offset, task.plant.states),
+        Evaluation(cost, at_goal, lost, tolerance, offset, *figures, plant.states),
         shown,
         goals[:_SHOWN],
     )

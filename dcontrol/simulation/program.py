@@ -94,7 +94,7 @@ def _loops(
     task: Task, policy: Policy, episodes: Episode, external: ExternalInputs
 ) -> Episodes[Rollout]:
     rules, settings = Rules(partial(stage_cost, task)), {"steps": task.horizon, "held": task.goal.u}
-    return closed_loops(task.plant, policy, episodes, external, rules, **settings)
+    return closed_loops(task.varying_plant, policy, episodes, external, rules, **settings)
 
 
 def _summed(

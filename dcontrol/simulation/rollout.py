@@ -15,7 +15,9 @@ from ..model.policy import Policy
 from ..model.signals import WIDE
 from ..model.task import Episode
 from ..runtime.arrays import Array, cast
+from ..runtime.trees import chosen
 from . import loop as closed
+from .actuator import Actuator, Memory
 
 _DIVERGED = 1e12
 """An episode has diverged once a state is this many times its start, or its start plus one."""
@@ -51,6 +53,7 @@ class Transition(NamedTuple):
     after: closed.LoopState
     reference: Array | None
     alive: Array
+    k: Array
 
 
 class Rollout(NamedTuple):
@@ -81,11 +84,30 @@ class Rules(NamedTuple):
     at_command: closed.Tap = lambda u: u
 
 
-_Own = tuple[Episode, PyTree, Array | Seeds | None]
-"""The episode, its `extra`, and the noise of its first measurement."""
+class Actuators(NamedTuple):
+    """For each episode, an actuator that is not the model's, and the input that it scales about."""
 
-_Carry = tuple[closed.LoopState, Array | None, Array, Array]
-"""The loop, the last input if the policy is to be told it, the score, and whether it is alive."""
+    each: Actuator
+    resting: Array
+    length: int
+    """More than the longest delay, in samples."""
+
+
+class _Own(NamedTuple):
+    episode: Episode
+    extra: PyTree
+    first_noise: Array | Seeds | None
+    actuator: tuple[Actuator, Array] | None
+
+
+class _Carry(NamedTuple):
+    loop: closed.LoopState
+    last: Array | None
+    """The last input, if the policy is to be told it."""
+    memory: Memory | None
+    total: Array
+    alive: Array
+    k: Array
 
 
 def noise(plant: Plant, key: jax.Array, batch: int, steps: int, dtype: DTypeLike) -> ExternalInputs:
@@ -142,6 +164,7 @@ def closed_loops(
     steps: int,
     held: Array,
     extra: PyTree = None,
+    actuators: Actuators | None = None,
 ) -> Episodes[Rollout]:
     """The episodes, ready to run for `steps` samples.
 
@@ -153,37 +176,45 @@ def closed_loops(
     tells = external.exploration is not None
 
     def begin(own: _Own) -> _Carry:
-        (episode, _, sensor), u = own, jnp.asarray(held, dtype).reshape(len(plant.inputs))
-        varied = plant.replace(params=episode.params)
-        first = closed.begin(varied, policy, episode.x0, u, _sensing(plant, sensor))
-        return first, u if tells else None, jnp.zeros((), dtype), jnp.array(True)
+        episode, u = own.episode, jnp.asarray(held, dtype).reshape(len(plant.inputs))
+        sensor = _sensing(plant, own.first_noise)
+        first = closed.begin(plant.varied(episode.params), policy, episode.x0, u, sensor)
+        memory = actuators and Memory.at(u, actuators.length)
+        zero, start = jnp.zeros((), dtype), jnp.zeros((), jnp.int32)
+        return _Carry(first, u if tells else None, memory, zero, jnp.array(True), start)
 
     def step(own: _Own, carry: _Carry, now: ExternalInputs) -> tuple[_Carry, PyTree]:
-        (episode, extra, _), (before, last, total, alive) = own, carry
+        episode, (before, last, memory, total, alive, k) = own.episode, carry
         before = rules.at_state(before)
         reference = episode.reference if now.reference is None else now.reference
+
+        def actuated(u: Array) -> tuple[Memory | None, Array]:
+            if own.actuator is None or memory is None:
+                return None, u
+            return own.actuator[0].step(memory, u, own.actuator[1])
+
         taps = closed.Taps(
             _sensing(plant, now.sensor),
             lambda u: _adding(now.exploration)(rules.at_command(u)),
-            _adding(now.disturbance),
+            lambda u: _adding(now.disturbance)(actuated(u)[1]),
             _adding(now.process),
         )
-        varied = plant.replace(params=episode.params)
+        varied = plant.varied(episode.params)
         after, sample = closed.step(varied, policy, before, taps, reference=reference, applied=last)
-        moment = Transition(episode, extra, before, sample, after, reference, alive)
+        moment = Transition(episode, own.extra, before, sample, after, reference, alive, k)
         points = jnp.zeros((), dtype) if rules.score is None else rules.score(moment)
+        kept = (after, sample.u if tells else None, actuated(sample.u)[0])
         if bound is not None:
             alive = alive & bound(after.plant.x) & jnp.isfinite(points + sample.u.sum())
-            after = jax.tree.map(lambda new, old: jnp.where(alive, new, old), after, before)
-            points = jnp.where(alive, points, 0)
-        sent = sample.u if bound is None or last is None else jnp.where(alive, sample.u, last)
-        return (after, sent if tells else None, total + points, alive), rules.record(moment)
+            kept, points = chosen(alive, kept, (before, last, memory)), jnp.where(alive, points, 0)
+        return _Carry(*kept, total + points, alive, k + 1), rules.record(moment)
 
     def finish(own: _Own, carry: _Carry) -> Rollout:
-        last, _, total, alive = carry
-        return Rollout(rules.final(own[1], last.plant.x, total), alive, last.plant.x)
+        x = carry.loop.plant.x
+        return Rollout(rules.final(own.extra, x, carry.total), carry.alive, x)
 
-    own = (episodes, extra, jax.tree.map(lambda a: a[:, 0], external.sensor))
+    first_noise = jax.tree.map(lambda a: a[:, 0], external.sensor)
+    own = _Own(episodes, extra, first_noise, actuators and (actuators.each, actuators.resting))
     return Episodes(begin, step, finish, own, external, steps)
 
 

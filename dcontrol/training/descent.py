@@ -16,6 +16,7 @@ from ..model.training_hooks import Parametrization, PredictionErrors
 from ..runtime.arrays import Array, Scalar
 from ..runtime.jit import jit
 from ..runtime.trees import all_finite, chosen
+from ..simulation.actuator import Actuator
 from .problem import TrainingProblem
 from .rollout_loss import Shaping, rollout_loss
 from .sampling import Batches
@@ -84,6 +85,7 @@ def descend(
     control: Steps,
     prediction: Steps,
     batches: Batches,
+    actuators: Actuator | None,
     shaping: Shaping,
     targets: StabilityTargets | None,
     seed: Array,
@@ -101,10 +103,12 @@ def descend(
         loss += problem.user_loss(solved.assembled()) if problem.losses else 0
         return loss, (eqx.filter(solved.model, eqx.is_inexact_array), errors)
 
-    def controlling(numbers: Parametrization, batch: Batches, count: Array) -> tuple[Array, PyTree]:
+    def controlling(
+        numbers: Parametrization, batch: Batches, actuator: Actuator | None, count: Array
+    ) -> tuple[Array, PyTree]:
         policy = eqx.combine(numbers, fixed).assembled()
         key = jax.random.fold_in(jax.random.key(seed), count)
-        summed, ok = rollout_loss(problem, policy, batch, key, shaping)
+        summed, ok = rollout_loss(problem, policy, batch, actuator, key, shaping)
         unstable = zero
         if targets is not None:
             unstable = stability_loss(problem.task, problem.runnable(policy), targets, batch, count)
@@ -112,7 +116,7 @@ def descend(
         total = summed + tuning.BATCH * (unstable + problem.user_loss(policy))
         return total, (unstable, (~ok).sum())
 
-    def step(carry: PyTree, row: tuple[Batches, Array]) -> tuple[PyTree, Summary]:
+    def step(carry: PyTree, row: tuple[Batches, Actuator | None, Array]) -> tuple[PyTree, Summary]:
         ((numbers, first, second), sound), errors = carry, PredictionErrors(zero, zero, zero)
         if row[0].segments is not None:
             gradient, (model, errors) = jax.grad(predicting, has_aux=True)(numbers, row[0])
@@ -127,7 +131,7 @@ def descend(
         numbers, first = _moved(numbers, gradient, first, control)
         return (Progress(numbers, first, second), sound), Summary(unstable, lost, errors)
 
-    rows = (batches, jnp.arange(tuning.EPOCH))
+    rows = (batches, actuators, jnp.arange(tuning.EPOCH))
     (progress, sound), each = lax.scan(native(step), (progress, progress.numbers.model), rows)
     sums = jax.tree.map(jnp.nansum, each)
     summary = sums._replace(errors=sums.errors._replace(costs=jnp.asarray(each.errors.costs)[-1]))

@@ -24,16 +24,24 @@ from ..runtime.jit import jit
 from ..runtime.user_code.function import UserFunction
 from ..runtime.user_code.snapshot import Mode
 from ..simulation.program import stage_cost
+from ..simulation.response import Watched
 from ..simulation.rollout import Transition
 
 
 class Target(NamedTuple):
-    """An episode's goal, and the cost's value and slope there."""
+    """An episode's goal, and the cost's value and slope there.
+
+    `signals` are the `Watched` ones at the goal, and `step` is their error at the start. `own` is 1
+    if that start is one of the task's, and else 0.
+    """
 
     x: Array
     u: Array
     level: Array
     slope: Array
+    signals: Array
+    step: Array
+    own: Array
 
 
 class TrainingProblem(eqx.Module):
@@ -41,10 +49,12 @@ class TrainingProblem(eqx.Module):
 
     Attributes:
         to_go: the local cost-to-go of the scaled state.
+        size: how far from its goal each state gets.
         tolerance, close, slack: the distances within which an episode has settled; is near enough
-            for the search to stop pressing; and is left by noise and a short horizon even under
-            the local LQR.
+            for the search to stop pressing; and has arrived, given what noise and a short horizon
+            leave even under the local LQR.
         tilted: whether the cost has a slope at the goal.
+        response: what is aimed for of the figures of `Evaluation`.
         losses: the user's further terms, each a function of the policy.
         code: the first policy's snapshot, if it has user's code. It is never run: it makes
             compiled code and checkpoints depend on that code.
@@ -56,10 +66,12 @@ class TrainingProblem(eqx.Module):
     x_scale: Float[Array, " n"]
     u_scale: Float[Array, " m"]
     to_go: Float[Array, "n n"]
+    size: Float[Array, " n"]
     tolerance: Float[Array, " n"]
     close: Float[Array, " n"]
     slack: Float[Array, " n"]
     tilted: bool = eqx.field(static=True)
+    response: dict[str, Array] = eqx.field(default_factory=dict)
     losses: tuple[UserFunction, ...] = ()
     code: Policy | None = None
 
@@ -98,7 +110,9 @@ class TrainingProblem(eqx.Module):
 
 
 @jit(brief=True)
-def _targets(task: Task, episodes: Episode, goals: Equilibrium, steps: Array) -> Target:
+def _targets(
+    task: Task, episodes: Episode, goals: Equilibrium, steps: Array, size: Array
+) -> Target:
     def one(episode: Episode, goal: Equilibrium) -> Target:
         plant, n = task.plant_for(episode), len(goal.x)
 
@@ -108,31 +122,51 @@ def _targets(task: Task, episodes: Episode, goals: Equilibrium, steps: Array) ->
 
         point = jnp.concatenate([goal.x, goal.u])
         tilt = jnp.nan_to_num(slope(cost, point, steps), posinf=0, neginf=0)
-        return Target(goal.x, goal.u, cost(point), tilt)
+        signals = Watched(task).values(plant, goal.x, goal.u)
+        step = Watched(task).errors(plant, episode.x0, goal.u, signals)
+        return Target(goal.x, goal.u, cost(point), tilt, signals, step, jnp.ones((), step.dtype))
 
-    return jax.vmap(one)(episodes, goals)
+    found = jax.vmap(one)(episodes, goals)
+    return found._replace(
+        step=jnp.where(Watched(task).is_full(jnp.abs(found.step), size), found.step, 0)
+    )
 
 
-def problem_for(task: Task, design: LocalDesign, seed: int, stabilize: bool) -> TrainingProblem:
+def problem_for(
+    task: Task, design: LocalDesign, seed: int, stabilize: bool, settles: bool
+) -> TrainingProblem:
     """The problem in float64, with the task's integration as it is.
 
-    Without `stabilize` the cost stays as the user wrote it.
+    Without `stabilize` the cost stays as the user wrote it. The search presses for episodes to
+    settle if that is required, as `settles` says, or if they do under the local LQR.
     """
     model, n = design.model, len(task.goal.x)
     scale = np.concatenate([model.x_scale[:n], model.u_scale])
     with jax.enable_x64(True):
         episodes, goals = sample_episodes(task, tuning.POOL, seed)
         size, tolerance, _ = settling(task)
-        targets = jax.tree.map(np.asarray, _targets(task, episodes, goals, 1e-4 * scale))
-    close = tolerance if task.tolerance is not None else np.maximum(tolerance, tuning.CLOSE * size)
+        targets = jax.tree.map(np.asarray, _targets(task, episodes, goals, 1e-4 * scale, size))
+    near = tolerance if task.tolerance is not None else np.maximum(tolerance, tuning.CLOSE * size)
     tilted = stabilize and np.abs(targets.slope * scale).max() > 1e-6 * model.cost_scale
     to_go = design.P[:n, :n] * model.cost_scale * stabilize
     sensed = model.B @ design.K @ np.linalg.pinv(model.C)
     upset = model.process + (sensed * model.sensor) @ sensed.T
     late = moments(model.A - model.B @ design.K, model.start, upset, task.horizon * 9 // 10)[-1]
     slack = np.minimum(tuning.NOISE_DEVIATIONS * np.sqrt(np.abs(np.diag(late)[:n])), 1) * scale[:n]
+    close = tolerance if settles or np.all(slack <= tolerance) else near
+    slack = np.maximum(slack, near)
     return TrainingProblem(
-        task, episodes, targets, scale[:n], scale[n:], to_go, tolerance, close, slack, bool(tilted)
+        task,
+        episodes,
+        targets,
+        scale[:n],
+        scale[n:],
+        to_go,
+        size,
+        tolerance,
+        close,
+        slack,
+        bool(tilted),
     )
 
 

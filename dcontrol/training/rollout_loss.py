@@ -12,19 +12,37 @@ from ..model.policy import Policy, core_of, with_core
 from ..model.task import Episode
 from ..runtime import devices
 from ..runtime.arrays import Array, Scalar
+from ..simulation.actuator import Actuator
 from ..simulation.loop import LoopState
-from ..simulation.rollout import ExternalInputs, Rollout, Rules, Transition, closed_loops, noise
+from ..simulation.rollout import (
+    Actuators,
+    ExternalInputs,
+    Rollout,
+    Rules,
+    Transition,
+    closed_loops,
+    noise,
+)
 from .problem import Target, TrainingProblem
+from .response_loss import response_cost
 from .sampling import Batches
+from .stress import is_stressed
 
 
 class Shaping(NamedTuple):
-    """The typical cost of an episode, then the settings that `Recipe` describes."""
+    """The typical cost of an episode, the settings that `Recipe` describes, and weights.
+
+    `response` has one for settling and for each figure that is required. `stress` is that of the
+    episodes whose actuator has a gain, or a delay of less than `line` samples.
+    """
 
     cost: Scalar
     discount: Scalar
     settling: Scalar
     leak: Scalar
+    response: dict[str, Scalar]
+    stress: Scalar
+    line: int
 
 
 def _finite(cotangent: Array) -> Array:
@@ -62,14 +80,20 @@ _clipped.defvjp(lambda weights, discount, floats: (floats, (weights, discount)),
 
 
 def rollout_loss(
-    problem: TrainingProblem, policy: Policy, batch: Batches, key: jax.Array, shaping: Shaping
+    problem: TrainingProblem,
+    policy: Policy,
+    batch: Batches,
+    actuator: Actuator | None,
+    key: jax.Array,
+    shaping: Shaping,
 ) -> tuple[Array, Array]:
     """The episodes' summed loss, in units of the typical cost; and which did not diverge."""
     task, leaky = problem.task, with_core(policy, core_of(policy).with_leak(shaping.leak))
     external = noise(task.plant, key, len(batch.episodes.x0), task.horizon, problem.dtype)
     shared = (problem, problem.runnable(leaky, reverse=True), shaping)
-    total, ends = devices.summed(_summed, shared, 1.0, batch.episodes, batch.targets, external)
-    return total, ends.ok
+    rows = (batch.episodes, batch.targets, external, actuator)
+    total, ends = devices.summed(_summed, shared, 1.0, *rows)
+    return total, ends.ok | (False if actuator is None else is_stressed(actuator))
 
 
 def _summed(
@@ -78,14 +102,21 @@ def _summed(
     episodes: Episode,
     targets: Target,
     external: ExternalInputs,
+    actuator: Actuator | None,
 ) -> tuple[Array, Rollout]:
     problem, policy, shaping = shared
-    task = problem.task
+    task, actuators = problem.task, None
+    if actuator is not None:
+        actuators, stressed = Actuators(actuator, targets.u, shaping.line), is_stressed(actuator)
+        shares = shares * jnp.where(stressed, shaping.stress, 1)
+        targets = targets._replace(own=targets.own * ~stressed)
 
     def score(now: Transition) -> Array:
         away = jnp.sum(problem.error(now.before.plant.x, now.extra) ** 2)
         weight = shaping.settling * shaping.cost / task.horizon
-        return problem.score(now) + weight * jnp.log(1 + away / tuning.SETTLING_RADIUS**2)
+        shaped = weight * jnp.log(1 + away / tuning.SETTLING_RADIUS**2)
+        shaped += shaping.cost * response_cost(problem, now, shaping.response)
+        return problem.score(now) + shaped
 
     def final(target: Target, x: Array, cost: Array) -> Array:
         error, knee, most = problem.error(x, target), tuning.TERMINAL_KNEE, tuning.EPISODE_KNEE
@@ -104,6 +135,11 @@ def _summed(
     rules = Rules(
         score, bound=problem.in_range, final=final, at_state=at_state, at_command=_guarded
     )
-    settings = {"steps": task.horizon, "held": task.goal.u, "extra": targets}
-    loops = closed_loops(task.plant, policy, episodes, external, rules, **settings)
+    settings = {
+        "steps": task.horizon,
+        "held": task.goal.u,
+        "extra": targets,
+        "actuators": actuators,
+    }
+    loops = closed_loops(task.varying_plant, policy, episodes, external, rules, **settings)
     return loops.weighted_sum(shares)

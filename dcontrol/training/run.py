@@ -12,6 +12,7 @@ from ..analysis.margins.result import Margins, plain
 from ..errors import InputError
 from ..io.archive import save
 from ..io.atomic import write_atomically
+from ..model.requirements import Verdict
 from ..model.user_policy import PolicyLike
 from ..simulation.evaluate import Evaluation
 from ..simulation.simulate import Trajectory
@@ -28,7 +29,7 @@ class Run(eqx.Module):
         history: an array for each of `step`, `cost`, `settled`, `diverged`, `stability_loss` and
             `prediction_error`, along the line of descent that led to the policy.
         margins: None for a task that has no equilibrium.
-        problems: why the policy is not acceptable, if it is not.
+        verdicts, floor: on stability and on each thing that was required; on the default floor.
         response: a few fresh episodes.
         fit: true stage costs, and the latent model's predictions of them, on one training batch.
         diverged: how many training episodes were masked, over all candidates.
@@ -38,13 +39,27 @@ class Run(eqx.Module):
     history: dict[str, np.ndarray]
     evaluation: Evaluation
     margins: Margins | None
-    problems: tuple[str, ...]
+    verdicts: tuple[Verdict, ...]
+    floor: tuple[Verdict, ...]
     response: Trajectory
     response_goals: np.ndarray
     fit: tuple[np.ndarray, np.ndarray] | None
     diverged: int
     seed: int
     interrupted: bool = False
+
+    @property
+    def problems(self) -> tuple[str, ...]:
+        """Why the policy is not acceptable, if it is not."""
+        return tuple(each.message for each in self.verdicts if not each.holds)
+
+    @property
+    def notes(self) -> tuple[str, ...]:
+        """Where a stable policy stays below the default floor on margins."""
+        missed = [each for each in self.floor if not each.holds and self.margins]
+        return tuple(
+            each.message.replace("the required", "the default floor of") for each in missed
+        )
 
     def plot(self, path: str | os.PathLike | None = None) -> "Figure | None":
         """A figure of training and of the response. A path in .html gets the whole report."""
@@ -72,13 +87,23 @@ class Run(eqx.Module):
 
     def write(self, folder: RunFolder, source: list[str] | None) -> None:
         """`save`, to a folder that is held already."""
-        names = ("cost", "settled", "diverged", "tolerance", "offset")
+        names = (
+            "cost",
+            "settled",
+            "diverged",
+            "tolerance",
+            "offset",
+            "settling_time",
+            "overshoot",
+            "signal_offset",
+        )
         figures = {name: getattr(self.evaluation, name) for name in names}
         metrics = {
             "task": source,
             "seed": self.seed,
             "interrupted": self.interrupted,
             "problems": self.problems,
+            "notes": self.notes,
             "evaluation": figures,
             "margins": None if self.margins is None else self.margins.to_dict(),
             "diverged_in_training": self.diverged,
@@ -91,7 +116,7 @@ class Run(eqx.Module):
             self.plot(staging / PAGE)
 
     def __repr__(self) -> str:
-        parts = (self.policy, self.evaluation, self.margins)
+        parts = (self.policy, self.evaluation, self.margins, *(f"Note: {n}." for n in self.notes))
         return "\n".join(str(part) for part in parts if part is not None)
 
 

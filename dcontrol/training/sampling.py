@@ -89,6 +89,7 @@ def starts(
     away = draws.share * error(episodes.x0, targets) + spread * draws.jitter
     between = targets.x + away * problem.x_scale[None, None]
     x0 = jnp.where((kind == 2)[..., None], between, episodes.x0)
+    targets = targets._replace(own=targets.own * ~(usable | (kind == 2)))
     return episodes._replace(x0=jnp.where(usable[..., None], visited, x0)), targets
 
 

@@ -17,20 +17,23 @@ from ..errors import Error, InputError
 from ..model.episodes import require_goal
 from ..model.policy import Policy, core_of, has_user_code
 from ..model.policy_snapshot import as_policy
+from ..model.requirements import OF_MARGINS, OF_RESPONSE, Verdict, only, tightened
 from ..model.task import Task, check_task
 from ..model.training_hooks import Parametrization, Pretraining
 from ..model.user_policy import PolicyLike, adopted, as_given
 from ..policies.default import default_policy
 from ..runtime import cores, memory
-from ..runtime.arrays import ArrayLike, cast
+from ..runtime.arrays import Array, ArrayLike, cast
 from ..runtime.precision import default_float
 from ..runtime.user_code.function import UserFunction
 from ..simulation.evaluate import judge
 from ..simulation.program import compile, may_share
 from .checkpoints import Checkpoints
 from .problem import fits_float32, problem_for
+from .requirements import Requirements
 from .run import Run
-from .search.candidate import Context, History, Iterate
+from .search.context import Context
+from .search.iterate import History, Iterate
 from .search.schedule import Report, Search
 from .stability_check import StabilityCheck
 from .validation import memory_needed
@@ -40,7 +43,7 @@ from .validation import memory_needed
 class Options:
     """The keywords of `train` that all its runs share."""
 
-    required: dict[str, float]
+    requirements: Requirements
     losses: Sequence[Callable[..., ArrayLike]]
     stabilize: bool
     fast_mode_penalty: bool
@@ -82,13 +85,15 @@ class Session:
                 f"A `horizon` of {task.horizon} steps would take about {needed / 1e9:,.1f} GB to "
                 f"train on, and {most / 1e9:.2g} GB is the limit. Shorten it or raise `dt`."
             )
-        self._required = dict(options.required)
+        self._required = dict(options.requirements.required)
         if policy.interface().derivative_gain is None:
             self._required.pop("fast_mode_radius", None)
         elif options.stabilize and options.fast_mode_penalty:
             self._required.setdefault("fast_mode_radius", tuning.FAST_MODE_RADIUS)
-        scale = self._design.model.x_scale[: len(task.goal.x)]
-        self._check = StabilityCheck(task, self._required, scale) if options.stabilize else None
+        self._requirements = options.requirements._replace(required=self._required)
+        self._check = (
+            StabilityCheck(task, self._requirements, self._design) if options.stabilize else None
+        )
 
     def _parametrized(self, policy: Policy) -> Parametrization:
         return core_of(policy).parametrization(policy, self._design) or Parametrization(policy)
@@ -104,7 +109,7 @@ class Session:
             except KeyboardInterrupt:
                 if not search.has_begun:
                     raise
-                run = self._concluded(search.best, search, history)
+                run = self._concluded(search.best(), search, history)
                 return dataclasses.replace(run, interrupted=True)
 
     def _pretrained(self, first: Pretraining, report: Report) -> tuple[Parametrization, History]:
@@ -114,7 +119,7 @@ class Session:
         with surrogate._searching(surrogate._start, report, True) as search:
             best = search.run(surrogate._start)
             trained = best.parameters.finished()
-        report("Transferring", 0.0, best)
+        report("Transferring", 0.0, 0.0, best)
         policy = first.transfer(trained, seed, options.effort, self.checkpoints.through)
         return self._parametrized(policy), best.history
 
@@ -126,13 +131,16 @@ class Session:
         design, options = self._design, self._options
         program = compile(self._task, start.policy)
         side_by_side = may_share(program.task, as_policy(start.policy, program.task.plant))
-        problem = problem_for(self._task, design, self._seed, options.stabilize)
+        problem = problem_for(
+            self._task, design, self._seed, options.stabilize, "settled" in self._required
+        )
         problem = dataclasses.replace(
             problem,
             task=program.task,
             slack=np.where(
                 bool(self._pretraining) and self._pretraining.ignored, np.inf, problem.slack
             ),
+            response=self._aims(tuning.RESPONSE_HEADROOM),
             losses=self._losses,
             code=self._snapshot if has_user_code(start.policy) else None,
         )
@@ -150,36 +158,71 @@ class Session:
                     f"again with the same `out` to resume. The cause: {error}"
                 ) from error
 
+    def advice(self, run: Run) -> str:
+        """What may help a run that is not acceptable."""
+        failed = {each.name for each in run.verdicts if not each.holds}
+        if self._start.detuner(self._task) is None:
+            return (
+                "This kind of policy is only trained from where it starts, and may be unable to do "
+                "that. Start it elsewhere, or leave `policy` out for one that is designed first."
+            )
+        if failed <= set(OF_RESPONSE):
+            floor = " The floor on margins can cost speed: gain_db=0 and phase_deg=0 lift it."
+            return "Ask for less, or try a higher `effort`." + floor * bool(
+                self._requirements.floor
+            )
+        if run.margins is not None and not run.margins.local.shortfalls(
+            **only(OF_MARGINS, self._required)
+        ):
+            return (
+                "The linearised loop has these margins, but the nonlinear one does not from all of "
+                "the task's starts. Ask for less, narrow `start`, or try a higher `effort`."
+            )
+        narrower = ", narrow `vary`" * bool(self._task.vary)
+        return (
+            "No LQG design that was tried did better, so the plant may not allow it. Ask for less"
+            f"{narrower}, or change the plant: more sensors, less delay or faster sampling."
+        )
+
+    def _aims(self, headroom: float) -> dict[str, Array]:
+        """For the response. Fresh episodes can be a little worse than those of validation."""
+        wanted = only(OF_RESPONSE, self._requirements.wanted)
+        return {name: np.asarray(tightened(name, wanted[name], headroom)) for name in wanted}
+
     def _searched(self, search: Search, start: Parametrization, earlier: History) -> Run:
         best = search.run(start) if self._pretraining is None else search.adapt(start)
-        run = self._concluded(best, search, earlier)
-        for _ in range(tuning.RETRIES):
-            # The search over `vary` can find a case between those that training has watched.
-            found = run.margins if best.acceptable else None
-            missed = [] if found is None else found.shortfalls(**self._required)
-            if self._check is None or not (missed and missed[0].params):
+        runs = [self._concluded(best, search, earlier)]
+        for retry in range(tuning.RETRIES):
+            # The final check can find a case, or an episode, between those that training watched.
+            known = {"required": best.acceptable, "floor": best.sound}
+            kinds = {"required": runs[-1].verdicts, "floor": runs[-1].floor}
+            missed = [v for kind in known if known[kind] for v in kinds[kind] if not v.holds]
+            if self._check is None or not missed:
                 break
-            self._check.watch(missed[0].params)
-            best = search.again()
-            run = self._concluded(best, search, earlier)
-        return run
+            for params in filter(None, (each.params for each in missed)):
+                self._check.watch(params)
+            aims = self._aims(tuning.RESPONSE_HEADROOM ** (3 + 2 * retry))
+            best = search.again(cast(aims, default_float()))
+            runs.append(self._concluded(best, search, earlier))
+        return min(runs, key=lambda run: (len(run.problems), len(run.notes)))
 
     def _concluded(self, best: Iterate, search: Search, earlier: History) -> Run:
-        task, policy = self._task, as_given(best.parameters.finished())
+        task, policy, wanted = self._task, as_given(best.parameters.finished()), self._requirements
         jobs = [
             lambda: judge(task, policy, tuning.FINAL_EPISODES, 2**31 + self._seed),
             lambda: margins(task, policy) if task.goal.ok else None,
         ]
         (evaluation, response, goals), found = cores.each(lambda job: job(), jobs)
-        shortfalls = [] if found is None else found.shortfalls(**self._required)
-        problems, offset = (
-            [short.message for short in shortfalls],
-            None if found is None else found.offset,
-        )
-        if self._check and offset is not None and not self._check.is_near(offset):
-            problems.append(f"The loop is not stable at the goal: it rests {offset} away")
+        verdicts, floor = [], []
+        if found is not None:
+            verdicts = found.verdicts(**only(OF_MARGINS, wanted.required))
+            floor = [v for v in found.verdicts(**wanted.floor) if v.name in wanted.floor]
+            if self._check and found.offset is not None and not self._check.is_near(found.offset):
+                message = f"The loop is not stable at the goal: it rests {found.offset} away"
+                verdicts.append(Verdict("at the goal", "yes", "no", False, message))
+        verdicts += evaluation.verdicts(**only(OF_RESPONSE, wanted.required))
         done = earlier[-1]["step"] if earlier else 0
         rows = [*earlier[:-1], *(row | {"step": done + row["step"]} for row in best.history)]
         history = {name: np.array([row[name] for row in rows]) for name in rows[0]}
-        outcome = (evaluation, found, tuple(problems), response, goals, best.fit)
+        outcome = (evaluation, found, tuple(verdicts), tuple(floor), response, goals, best.fit)
         return Run(policy, history, *outcome, search.diverged, self._seed)

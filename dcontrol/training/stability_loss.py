@@ -8,13 +8,14 @@ import jax.numpy as jnp
 from .. import tuning
 from ..analysis.linearization import LoopPoint, linearized
 from ..analysis.margins.case import fast_modes
-from ..analysis.margins.smooth import AtInputs, shortfalls
+from ..analysis.margins.smooth import AtInputs
 from ..linear.spectra import spectral_radius
 from ..model.linearize import local_jacobians
 from ..model.policy import Policy
 from ..model.task import Episode, Task
 from ..runtime.arrays import Array, Scalar
 from ..runtime.trees import take
+from .exclusion import intrusion
 from .sampling import Batches
 
 
@@ -23,6 +24,8 @@ class OperatingPoints(NamedTuple):
 
     episode: Episode
     point: LoopPoint
+    angles: Array
+    """The frequencies at which to watch the margins, in radians a sample."""
 
 
 class StabilityTargets(NamedTuple):
@@ -44,13 +47,15 @@ def stability_loss(
     decays that fast. The margins add their shortfalls, and a derivative term the mean and the worst
     excess of the radius of `C B K_D` at visited states.
     """
-    episode, point = take(targets.points, count % len(targets.points.point.vector))
+    episode, point, angles = take(targets.points, count % len(targets.points.point.vector))
     plant = task.plant_for(episode)
     loop = AtInputs.of(plant, linearized(plant, policy, episode.reference, point))
-    lack = jnp.maximum(0, jnp.log(spectral_radius(loop.A) + 1e-9) / targets.decay + 1)
-    loss = jnp.log1p(lack**2)
+    growth = jnp.log(spectral_radius(loop.A) + 1e-9)
+    loss = jnp.log1p(jnp.maximum(0, growth / targets.decay + 1) ** 2)
     if targets.margins:
-        loss += targets.margin_weight * shortfalls(loop, plant.dt, targets.margins).sum()
+        safe = loop._replace(A=jnp.where(growth < 0, loop.A, 0))
+        depth = intrusion(safe, angles, plant.dt, targets.margins, task.horizon.bit_length() + 5)
+        loss += targets.margin_weight * jnp.where(growth < 0, depth, 1)
     if targets.fast_mode_radius is None:
         return loss
 

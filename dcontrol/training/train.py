@@ -10,7 +10,6 @@ from typing import Any
 
 import jax
 
-from ..analysis.margins.result import checked
 from ..errors import InputError, Interrupted, TrainingError
 from ..model.task import Task
 from ..model.user_policy import PolicyLike
@@ -18,8 +17,9 @@ from ..runtime import checks, devices
 from ..runtime.arrays import ArrayLike, is_eager
 from ..runtime.progress import progress_bar
 from .folder import RunFolder, claimed
+from .requirements import Requirements
 from .run import Run
-from .search.candidate import Iterate
+from .search.iterate import Iterate
 from .search.schedule import Report
 from .session import Options, Session
 
@@ -45,7 +45,8 @@ def train(
     `Run`; for a list of tasks or of seeds, a list with one for each task and seed.
 
     Args:
-        require: margins to train for, as keywords of `Margins.require`.
+        require: what to train for, as keywords of `Margins.require` and `Evaluation.require`.
+            Training also aims for 6 dB and 35 degrees, unless it names those or is `{}`.
         losses: each `f(policy)` is a number that is added to the loss, in which a typical
             episode's cost counts 1.
         out: a folder for checkpoints and the result. A run that was cut short resumes from it.
@@ -58,9 +59,7 @@ def train(
     """
     if not is_eager():
         raise InputError("`train` cannot run under jit, vmap or grad. Use dc.compile there.")
-    required = checked(require or {})
-    if required and not stabilize:
-        raise InputError("`require` needs the stability losses that stabilize=False drops.")
+    required = Requirements.of(require, stabilize)
     if not isinstance(losses, Sequence):
         raise InputError(f"`losses` must be a list of functions of the policy, not {losses!r}.")
     options = Options(
@@ -90,7 +89,7 @@ def train(
         for folder in folders.values():
             folder.finished = True
     if stabilize:
-        _check(runs, several)
+        _check(sessions, runs, several)
     return runs if several else runs[0]
 
 
@@ -98,9 +97,10 @@ def train(
 def _showing(enabled: bool) -> Iterator[Report]:
     with progress_bar(enabled) as show:
 
-        def report(phase: str, done: float, best: Iterate) -> None:
-            row = best.history[-1]
-            show(f"{phase}: cost {row['cost']:.5g}, {row['settled']:.0%} settled", done)
+        def report(phase: str, done: float, whole: float, best: Iterate | None) -> None:
+            row = best and best.history[-1]
+            how = f": cost {row['cost']:.5g}, {row['settled']:.0%} settled" if row else ""
+            show(phase + how, done, whole)
 
         yield report
 
@@ -123,16 +123,24 @@ def _holding(out: str | os.PathLike | None, names: list[str]) -> Iterator[dict[s
         yield folders
 
 
-def _check(runs: list[Run], several: bool) -> None:
+def _check(sessions: list[Session], runs: list[Run], several: bool) -> None:
     labels = [f"Run {i}: " * several for i in range(len(runs))]
     labelled = list(zip(labels, runs, strict=True))
     if lines := "".join(f"\n- {label}{p}." for label, run in labelled for p in run.problems):
+        advice = next(
+            each.advice(run) for each, run in zip(sessions, runs, strict=True) if run.problems
+        )
         raise TrainingError(
-            f"Training did not reach an acceptable policy.{lines}\nTry a policy with memory, a "
-            "higher `effort`, or less in `require`. This error's `run` holds the result.",
+            f"Training did not reach an acceptable policy.{lines}\n{advice} This error's `run` "
+            "holds the result.",
             runs if several else runs[0],
         )
     for label, run in labelled:
+        if run.notes:
+            warnings.warn(
+                f"{label}Training found no more margin than this: {'; '.join(run.notes)}.",
+                stacklevel=3,
+            )
         if run.evaluation.settled < 0.95:
             warnings.warn(
                 f"{label}The policy is stable at the goal, but only {run.evaluation.settled:.1%} "

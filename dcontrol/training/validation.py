@@ -16,6 +16,7 @@ from ..runtime.jit import jit
 from ..runtime.trees import take
 from ..simulation.evaluate import settled
 from ..simulation.program import stage_cost
+from ..simulation.response import step_figures
 from ..simulation.rollout import Rules, Transition, noise, rollout
 from . import sampling
 from .problem import TrainingProblem
@@ -23,7 +24,7 @@ from .sampling import Batches, Draws
 
 
 class Validation(NamedTuple):
-    """How a policy does. The last three are shares of episodes: see `TrainingProblem`."""
+    """How a policy does. `settled` to `limited` are shares of episodes: see `TrainingProblem`."""
 
     cost: Array
     scores: Array
@@ -32,6 +33,10 @@ class Validation(NamedTuple):
     settled: Array
     close: Array
     arrived: Array
+    limited: Array
+    """Those in which an input reached a limit."""
+    response: dict[str, Array]
+    """The figures of `Evaluation`, if any is required."""
 
 
 @jit
@@ -55,7 +60,7 @@ def validate(
         return now.after.plant.x, now.sample.u, stage_cost(task, now), now.alive, own
 
     result = rollout(
-        task.plant,
+        task.varying_plant,
         problem.runnable(policy),
         episodes,
         external._replace(exploration=exploration),
@@ -66,10 +71,19 @@ def validate(
     )
     x, u, cost, alive, own = result.records
     x, ok = jnp.concatenate([episodes.x0[:, None], x], 1), result.ok[:count]
-    tolerances = (problem.tolerance, problem.close, jnp.maximum(problem.close, problem.slack))
-    shares = (settled(task, x[:count], targets.x[:count], ok, t).mean() for t in tolerances)
+    tolerances = (problem.tolerance, problem.close, problem.slack)
+    shares = [settled(task, x[:count], targets.x[:count], ok, t).mean() for t in tolerances]
+    low, high = (limit.astype(dtype)[None, None] for limit in task.plant.input_limits)
+    shares.append(((u <= low) | (u >= high))[:count].any((1, 2)).mean())
+    response = {}
+    if problem.response:
+        judged = take((episodes, (targets.x, targets.u), x, u), slice(count))
+        response = step_figures(task, *judged, ok, problem.size, problem.tolerance)._asdict() | {
+            "settled": shares[0]
+        }
     mean = jnp.where(alive, cost, 0)[:count].sum(1).mean()
-    validation = Validation(mean, result.total[:count], ok, problem.user_loss(policy), *shares)
+    first = (mean, result.total[:count], ok, problem.user_loss(policy))
+    validation = Validation._make((*first, *shares, response))
 
     explored = take((x, u, cost, alive, own, episodes.reference), slice(count, None))
     (x, u, cost, alive, own, reference), segments = explored, None

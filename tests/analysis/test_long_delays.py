@@ -29,7 +29,7 @@ def assert_agrees(monkeypatch, make):
 
 @pytest.mark.parametrize(("inputs", "gain"), [(1, 1), (1, 6), (2, 1), (3, 2)])
 def test_a_delayed_loop_against_the_pencils(monkeypatch, inputs, gain):
-    assert_agrees(monkeypatch, lambda: dc.margins(under_pi(inputs, 90 // inputs, gain)).loop)
+    assert_agrees(monkeypatch, lambda: dc.margins(under_pi(inputs, 90 // inputs, gain)).linear)
 
 
 @pytest.mark.parametrize(("inputs", "mismatch"), [(1, 1), (1, 1.2), (2, 1), (2, 0.7)])
@@ -45,7 +45,7 @@ def test_a_large_dense_loop_against_the_pencils(monkeypatch, dt):
     rng, n = np.random.default_rng(0), 90
     A = rng.normal(size=(n, n))
     plant = dc.StateSpace(A - A.T - 0.3 * np.eye(n), A[:, :2], 0.02 * A[:, :2].T + 0.01 * A[:2])
-    assert_agrees(monkeypatch, lambda: dc.margins(plant if dt is None else plant.sample(dt)).loop)
+    assert_agrees(monkeypatch, lambda: dc.margins(plant if dt is None else plant.sample(dt)).linear)
 
 
 def test_an_integrator_behind_a_thousand_samples():

@@ -30,7 +30,7 @@ def test_the_distractor_is_no_reading(task, policy):
 
 
 def test_the_verdict_is_that_of_the_true_loop(task, policy):
-    found = dc.margins(task, policy)
+    found = dc.margins(task, policy).local
     assert found.stable
     # The policy sees the plant through its extractor alone, so a weaker one lowers the gain.
     for factor, stable in [(1.05 * found.gain[0], True), (0.95 * found.gain[0], False)]:

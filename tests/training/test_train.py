@@ -49,7 +49,7 @@ def test_the_gain_limits_hold_in_nonlinear_simulation(swing_up):
     task, run = swing_up
     f = lambda x, u, p: cartpole.dynamics(x, p["scale"] * u, p)
     plant = dc.continuous(f, dt=0.05, states=4, inputs=1, params=task.plant.params | {"scale": 1})
-    for limit, outward in zip(run.margins.gain, (0.98, 1.02), strict=True):
+    for limit, outward in zip(run.margins.local.gain, (0.98, 1.02), strict=True):
         for scale, decays in ((limit / outward, True), (limit * outward, False)):
             x = dc.simulate(
                 plant.replace(params={"scale": scale}), run.policy, [0, 1e-7, 0, 0], steps=4000

@@ -15,14 +15,14 @@ from ...model.plant import Plant
 from ...model.policy import Policy
 from ...model.policy_snapshot import as_policy
 from ...model.signals import wrap
-from ...model.task import Episode, Task, uniform
+from ...model.task import Episode, Task
 from ...model.trim import Equilibrium
 from ...model.user_policy import PolicyLike
 from ...runtime import checks
 from ...runtime.arrays import Array, ArrayLike
 from ...runtime.jit import jit
 from ...runtime.progress import Show, progress_bar
-from ...simulation.calibrate import TOLERANCE, calibrated
+from ...simulation.calibrate import TOLERANCE, calibrated_on
 from ...simulation.rollout import ExternalInputs, Rules, finite_and_bounded, rollout
 from ..linearization import reachable
 from ..margins.judge import Place, margins
@@ -187,20 +187,21 @@ def region_of_attraction(
     found, n = margins(plant, policy, at=at), len(plant.states)
     count = checks.count(samples, "samples", least=100)
     steady, angles = found.equilibrium, plant.signals.state_angles
-    if not found.stable or steady is None or found.loop is None:
+    if not found.stable or steady is None or found.linear is None:
         centre = np.zeros(n) if steady is None else np.asarray(steady.x)
         points, converged = np.zeros((0, n)), np.zeros(0, bool)
         return Region(centre, np.eye(n), points, converged, True, plant.states, angles)
     centre, (low, high) = np.asarray(steady.x), plant.input_limits
-    P = _shape(found.loop, n, np.where(np.isfinite(high - low), high - low, 1))
+    P = _shape(found.linear, n, np.where(np.isfinite(high - low), high - low, 1))
     axes = np.linalg.inv(np.linalg.cholesky(P))
     steps = int(np.clip(-40 / np.log(found.spectral_radius + 1e-9), 400, 50_000))
     near = 1e-2 * np.linalg.norm(axes, axis=0)
-    start = uniform(centre - near, centre + near)
-    probe = Task(plant, horizon=200, cost=lambda x, u: 0.0, start=start, goal=centre)
+    probes = Episode(
+        np.random.default_rng(0).uniform(centre - near, centre + near, (32, n)), {}, None
+    )
     policy, rng = as_policy(policy, plant), np.random.default_rng(seed)
     ripple = np.zeros(n) if found.ripple is None else 1.5 * found.ripple
-    stepped = calibrated(probe, policy, TOLERANCE / 30)
+    stepped = calibrated_on(plant, policy, probes, steady.u, 200, TOLERANCE / 30)
 
     def outcomes(starts: np.ndarray, steps: int) -> np.ndarray:
         """Rows of (returned, lost)."""

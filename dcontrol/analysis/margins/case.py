@@ -12,6 +12,7 @@ from ...model.linearize import LocalJacobians, local_jacobians
 from ...model.plant import Plant
 from ...model.policy import Policy
 from ...model.signals import WIDE, wrap
+from ...model.task import Episode
 from ...model.trim import Equilibrium
 from ...runtime.arrays import Array
 from ...runtime.jit import jit
@@ -22,8 +23,8 @@ from ..linearization import Linearized, LoopPoint, linearized
 from ..smoothness.discontinuities import smoothness
 from ..smoothness.ripple import ripple
 from ..smoothness.straightened import FlatSpots
+from .case_result import Case
 from .linear_loop import LinearLoop
-from .result import Case
 
 _linearized = jit(linearized)
 
@@ -111,10 +112,13 @@ def judged(
     u: np.ndarray,
     *,
     goal: np.ndarray | None = None,
-    params: dict[str, np.ndarray] | None = None,
+    episode: Episode | None = None,
 ) -> Case:
     """The case of a loop whose equilibrium is near (x, u). Its offset is from `goal`, or x."""
     plant, goal = system.plant, x if goal is None else goal
+    params = episode and {name: np.asarray(value)[()] for name, value in episode.params.items()}
+    if params is not None and system.reference is not None:
+        params["reference"] = np.asarray(system.reference)
     found = _straightened_equilibrium(system, warmed_up(system, x, u))
     if found is None:
         return Case((), params=params, objection="it has no equilibrium near the goal")
@@ -124,7 +128,7 @@ def judged(
     offset = wrap(np.asarray(state) - goal, plant.signals.state_angles)
     saturated = tuple(np.array(plant.inputs)[system.on_limit(sample.u)].tolist())
     sides, notes, objection = smoothness(steady, bool(saturated))
-    objection = flat.objection or objection
+    objection, is_rough = flat.objection or objection, bool(flat or sides or notes)
     if saturated:
         notes += (f"the equilibrium sits on a limit: {', '.join(saturated)} is saturated",)
     far = np.abs(offset) > 1e-6 * (np.abs(goal) + np.abs(offset).max() + 1e-3)
@@ -146,6 +150,7 @@ def judged(
     case = Case(
         loops, equilibrium, offset, radius, params, saturated, notes, objection, hidden.radius
     )
+    case = replace(case, episode=episode or Episode(x, {}, system.reference), is_rough=is_rough)
     return _with_flat_spots(case, flat, steady) if flat and loops else case
 
 

@@ -1,6 +1,7 @@
 """The stability margins of a plant under any policy, of a task, or of a bare loop."""
 
-from collections.abc import Mapping
+import functools
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, TypeAlias
 
 import jax
@@ -19,13 +20,17 @@ from ...model.task import Task
 from ...model.user_policy import PolicyLike
 from ...runtime import checks
 from ...runtime.arrays import Array, ArrayLike, cast, is_eager
+from ...simulation.calibrate import TOLERANCE, calibrated_on
 from ...simulation.simulate import resting_input
 from ..equilibrium import ClosedLoop
 from ..linearization import plant_size
-from . import worst_case
+from . import starts, worst_case
 from .case import judged
+from .case_result import Case
 from .linear_loop import check_order, unit_feedback
-from .result import Case, Margins
+from .result import Margins
+from .tested import Tester
+from .trials import Rig
 
 if TYPE_CHECKING:
     import control
@@ -100,14 +105,32 @@ def margins(
         policy = cast(system.policy, np.float64)
         if isinstance(plant, Task) and drawing.goal_moves(plant):
             if at is None and reference is None:
-                return Margins(worst_case.cases(plant, policy))
+                cases = worst_case.cases(plant, policy)
+                return Margins(cases, functools.partial(tester, plant, policy, cases))
             if plant.vary:
                 raise InputError("`at` and `reference` go with a plant, not a task that varies.")
+        subject = plant if isinstance(plant, Task) and at is None else system.plant
         system = ClosedLoop(exact_at_equilibria(system.plant), policy, system.reference)
         stated = at is not None or (isinstance(plant, Task) and reference is None)
         x, u = np.asarray(x), np.asarray(u)
         aim = (x, u) if stated else _at_set_point(system, x, u)
-        return Margins([judged(system, *aim, goal=x)])
+        cases = [judged(system, *aim, goal=x)]
+        return Margins(cases, functools.partial(tester, subject, policy, cases))
+
+
+def tester(subject: Task | Plant, policy: Policy, cases: Sequence[Case]) -> Tester | None:
+    """For stable cases, in float64. None where nothing says how large the states get."""
+    if isinstance(subject, Task):
+        plant, found = subject.varying_plant, starts.of_task(subject, cases)
+    else:
+        plant, found = subject, starts.of_policy(subject, policy, cases[0])
+    if found is None:
+        return None
+    # A jump converges too slowly for the usual tolerance.
+    tolerance = TOLERANCE * (20 if any(case.is_rough for case in cases) else 1)
+    held = found.rest[0, len(plant.states) :]
+    plant = calibrated_on(plant, policy, found.episodes, held, found.steps, tolerance)
+    return Tester(Rig(plant, policy, ClosedLoop(plant, policy).limits), cases, found)
 
 
 def _at_set_point(

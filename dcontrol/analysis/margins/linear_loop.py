@@ -13,6 +13,7 @@ from ...linear.response.frequency import (
     Response,
     largest_gain,
     less_identity,
+    peak,
     with_midpoints,
 )
 from ...linear.response.large import MOST_CORE_STATES, Delayed, LargeResponse, LargeSystem
@@ -58,6 +59,8 @@ class LinearLoop:
     """Whether a true delay and a feedthrough of 1 or more make infinitely many unstable poles."""
     parts: Callable[[], Iterable["LinearLoop"]] | None = field(default=None, repr=False)
     """Where the outputs are too many for `closed`: the same loop, for a few of them at a time."""
+    given: StateSpace | None = field(default=None, repr=False)
+    """The open loop as the user gave it, with any true delay."""
 
     @functools.cached_property
     def _large(self) -> LargeSystem | None:
@@ -111,6 +114,22 @@ class LinearLoop:
         G = self._at_inputs if alone else self.shifted_sensitivity([signal])
         return OpenLoop(G, self.loop if alone and self._large is None else None)
 
+    def peak(self, offset: float) -> float:
+        """The peak of |S - offset| at the worst input: Ms for 0, and Mt for 1."""
+        opened = (self.opened(i).G for i in range(len(self.input_names)))
+        return max(math.inf if G is None else peak(G.plus(0.5 - offset))[0] for G in opened)
+
+    def at_inputs(self) -> StateSpace | None:
+        """The open loop L, which `(I + L)^-1` closes."""
+        if self.given is not None or self.closed is None:
+            return self.given
+        (A, B, C, D), names = self.closed, self.input_names
+        m = len(names)
+        back = np.linalg.inv(np.eye(m) + D[:m, :m])
+        A, B = A - B[:, :m] @ back @ C[:m] + np.eye(len(A)), B[:, :m] @ back
+        through = -back @ D[:m, :m]
+        return StateSpace(A, B, -back @ C[:m], through, dt=self.dt, inputs=names, outputs=names)
+
     def _channels(self, names: tuple[str, ...], first: int) -> tuple[Channel, ...]:
         if self.closed is None and len(names) > 1:
             return tuple(Channel(n, (1.0, 1.0), 0.0, 0.0, 0.0, math.nan, (), ()) for n in names)
@@ -162,8 +181,8 @@ def unit_feedback(system: StateSpace) -> LinearLoop:
     check_order(len(system.A) + (0 if system.dt is None else inputs * system.delay / system.dt))
     names = system.inputs or tuple(f"u{i}" for i in range(inputs))
     if system.dt is not None or not system.delay:
-        return _closed(system.absorb_delay(), names)
-    return _with_true_delay(system, names)
+        return replace(_closed(system.absorb_delay(), names), given=system)
+    return replace(_with_true_delay(system, names), given=system)
 
 
 def _with_true_delay(system: StateSpace, names: tuple[str, ...]) -> LinearLoop:

@@ -9,6 +9,7 @@ from ...errors import SolveError
 from ...linear.spectra import spectral_radius
 from ...model.linearize import exact_at_equilibria, local_jacobians
 from ...model.plant import Plant
+from ...model.requirements import OF_MARGINS, checked
 from ...model.user_policy import PolicyLike
 from ...runtime.arrays import Array, ArrayLike, cast, is_eager
 from ...runtime.jit import jit
@@ -18,7 +19,6 @@ from ..equilibrium import ClosedLoop, first_point, residual, search
 from ..linearization import LoopPoint
 from .case import fast_modes
 from .judge import Place, resolved
-from .result import checked
 from .smooth import AtInputs, shortfalls
 
 
@@ -63,7 +63,9 @@ def margin_loss(
     """
     dtype = default_float()
     required = {
-        k: np.asarray(v, dtype) for k, v in checked(requirements).items() if v or "fast" in k
+        k: np.asarray(v, dtype)
+        for k, v in checked(requirements, OF_MARGINS).items()
+        if v or "fast" in k
     }
     system, x, u = resolved(plant, policy, at, reference)
     system = cast(system, dtype)._replace(

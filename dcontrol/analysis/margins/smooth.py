@@ -87,7 +87,7 @@ def _least(
 
 
 def smooth_margins(loop: AtInputs, dt: float, names: Container[str]) -> dict[str, Array]:
-    """The named margins of a stable loop: for each input and direction, or the one disk margin."""
+    """The named margins of a stable loop: for each input and direction, or the one worst peak."""
     fixed, m = lax.stop_gradient(loop), loop.B.shape[1]
     at_poles = jnp.abs(jnp.angle(jnp.linalg.eigvals(jnp.nan_to_num(fixed.A))))
     grid = _GRID.astype(loop.A.dtype)
@@ -116,19 +116,24 @@ def smooth_margins(loop: AtInputs, dt: float, names: Container[str]) -> dict[str
     if "delay" in names:
         delay = each(unit, lambda M, angle: _lag(M) % (2 * np.pi) / angle * dt)
         found["delay"] = jnp.where(unit(ends[1]) < 0, jnp.minimum(delay, dt), delay)
-    if "disk" in names:
-        half = jnp.eye(m, dtype=grid.dtype)[None] / 2
 
+    def peak(size: Function) -> Array:
         def zoom(_: int, bracket: Array) -> Array:
             finer = jnp.linspace(bracket[0], bracket[1], 9)
-            k = jnp.argmax(quick_bound(lax.map(fixed.at, finer) + half))
+            k = jnp.argmax(size(lax.map(fixed.at, finer)))
             return finer[jnp.clip(k + jnp.array([-1, 1]), 0, 8)]
 
-        best = grid[jnp.argmax(quick_bound(values + half))]
+        best = grid[jnp.argmax(size(values))]
         around = [jnp.where(grid < best, grid, 0).max(), jnp.where(grid > best, grid, np.pi).min()]
         rounds = 4 if grid.dtype == np.float32 else 9
-        place = lax.fori_loop(0, rounds, zoom, jnp.stack(around)).mean()
-        found["disk"] = 1 / quick_bound(loop.at(place)[None] + half)
+        return size(loop.at(lax.fori_loop(0, rounds, zoom, jnp.stack(around)).mean())[None])
+
+    if "disk" in names:
+        found["disk"] = 1 / peak(lambda M: quick_bound(M + jnp.eye(m, dtype=grid.dtype)[None] / 2))
+    if "sensitivity" in names:
+        found["sensitivity"] = peak(lambda M: jnp.abs(1 + jnp.diagonal(M, 0, 1, 2)).max(1))
+    if "complementary" in names:
+        found["complementary"] = peak(lambda M: jnp.abs(jnp.diagonal(M, 0, 1, 2)).max(1))
     return found
 
 
@@ -138,7 +143,9 @@ def shortfalls(loop: AtInputs, dt: float, required: Mapping[str, Scalar]) -> Arr
     # An unstable loop's crossings mean nothing, and one on the boundary has no finite response.
     safe = loop._replace(A=jnp.where(stable, loop.A, 0))
     missing = [
-        jnp.maximum(0, 1 - jnp.minimum(margin, 2 * required[name]) / required[name])
+        1 - required[name] / jnp.maximum(margin, required[name])
+        if name in ("sensitivity", "complementary")
+        else jnp.maximum(0, 1 - jnp.minimum(margin, 2 * required[name]) / required[name])
         for name, margin in smooth_margins(safe, dt, required).items()
     ]
     return jnp.where(stable, jnp.concatenate([jnp.zeros(0, loop.A.dtype), *missing]), 1)

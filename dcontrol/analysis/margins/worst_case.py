@@ -12,7 +12,7 @@ from ...model.task import Episode, Task
 from ...model.trim import Equilibrium
 from ..equilibrium import ClosedLoop, OperatingPoint, find_equilibrium, warmed_up
 from .case import judged
-from .result import MEASURES, Case
+from .case_result import MEASURES, Case
 
 _INTERIOR = 24
 _MOST_SWEEPS = 4
@@ -21,7 +21,7 @@ Score = tuple[bool, float]
 """Whether a case is stable, and a measure of it. Less is worse."""
 
 
-def _system(task: Task, policy: Policy, episode: Episode) -> ClosedLoop:
+def loop_of(task: Task, policy: Policy, episode: Episode) -> ClosedLoop:
     return ClosedLoop(exact_at_equilibria(task.plant_for(episode)), policy, episode.reference)
 
 
@@ -29,17 +29,16 @@ def equilibrium_of(
     task: Task, policy: Policy, episode: Episode, goal: Equilibrium
 ) -> tuple[ClosedLoop, OperatingPoint | None]:
     """The loop of one episode, and its equilibrium near that episode's goal."""
-    system = _system(task, policy, episode)
+    system = loop_of(task, policy, episode)
     return system, find_equilibrium(system, warmed_up(system, goal.x, goal.u))
 
 
 def _case(task: Task, policy: Policy, episode: Episode) -> Case:
     goal = drawing.goals(task, jax.tree.map(lambda a: np.asarray(a)[None], episode))
     goal = jax.tree.map(lambda a: np.asarray(a)[0], goal)
-    params = {name: np.asarray(value)[()] for name, value in episode.params.items()}
-    if episode.reference is not None:
-        params["reference"] = np.asarray(episode.reference)
-    return judged(_system(task, policy, episode), goal.x, goal.u, params=params)
+    return judged(
+        loop_of(task, policy, episode), goal.x, goal.u, episode=jax.tree.map(np.asarray, episode)
+    )
 
 
 def cases(task: Task, policy: Policy) -> list[Case]:
@@ -56,12 +55,13 @@ def cases(task: Task, policy: Policy) -> list[Case]:
             found[key] = _case(task, policy, episode_at(np.array(key)))
         return found[key]
 
-    nominal = {name: task.plant.params[name] for name in task.vary}
+    nominal = task.nominal()
     reference = None if task.references is None else task.goal.y
     first = _case(task, policy, Episode(task.goal.x, nominal, reference))
     for shares in (*drawing.corner_shares(axes), *_spread(axes)):
         visit(shares)
-    for measure in (_nearness, lambda case: -case.spectral_radius, *MEASURES.values()):
+    measures = (_nearness, lambda case: -case.spectral_radius, *MEASURES.values())
+    for measure in measures if axes else ():
         if measure in MEASURES.values() and not all(case.stable for case in found.values()):
             break
 

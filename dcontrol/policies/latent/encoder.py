@@ -72,6 +72,8 @@ class Encoder(Component):
     """Whether z depends on the present sample alone, so that the sample time may change."""
     uses_prior: ClassVar[bool] = False
     """Whether the latent model's errors are its own, so that training must move that gently."""
+    is_gated: ClassVar[bool] = False
+    """Whether its first feature is a linear estimate of the state, and its second a network's."""
     training_obstacle: ClassVar[str | None] = None
 
     def init(self, scaling: Scaling, y: Array) -> PyTree:
@@ -103,6 +105,10 @@ class Encoder(Component):
         integrals = [context.embed[:, size:]] * bool(len(context.design.integrated))
         return changed(self, readout=(*blocks, *integrals))
 
+    def redesigned(self, context: EncoderDesign, fresh: bool) -> Self:
+        """If it `is_gated`: with this design's linear estimate; and its gate too, if `fresh`."""
+        return self
+
     def front_end(self) -> "FeatureExtractor | None":
         """What reduces a picture to the few outputs that the features are made of."""
         return None
@@ -125,7 +131,7 @@ class Encoder(Component):
 def relative_step(gain: Array) -> np.ndarray:
     """The step size of a gain matrix: each entry's own size, and its row's typical one."""
     size = np.abs(np.asarray(gain))
-    return size + np.median(size, axis=-1, keepdims=True) + tuning.LEAST_GAIN_STEP
+    return size + np.mean(size, axis=-1, keepdims=True) + tuning.LEAST_GAIN_STEP
 
 
 def _linear_responses(

@@ -1,14 +1,15 @@
 """The encoders of a latent LQR, and the base class for your own.
 
 Each is a linear estimate of the plant's state, plus a network behind a gate that closes at the
-goal to second order. The goal therefore encodes to z = 0 whatever the network has learned, and
+goal to fourth order. The goal therefore encodes to z = 0 whatever the network has learned, and
 the loop's linearisation there depends on the linear part alone.
 """
 
+import abc
 import math
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
-from typing import Self
+from typing import NamedTuple, Self
 
 import equinox as eqx
 import jax.numpy as jnp
@@ -19,6 +20,7 @@ from jaxtyping import PyTree
 from ... import tuning
 from ...design.local_design import LocalDesign, equilibria, filter_gain, sensor_variances
 from ...errors import InputError
+from ...model.signals import WIDE
 from ...runtime import checks
 from ...runtime.arrays import Array
 from ...runtime.registry import stored
@@ -35,7 +37,19 @@ __all__ = ["Encoder", "Image", "Observer", "Static", "Window"]
 Features = tuple[PyTree, tuple[Array, ...]]
 
 
-@stored("Blend", metric="gauge", fade="narrowness")
+class Estimate(NamedTuple):
+    """`matrix` maps some linear inputs to the design's state, and `error` to the output's error.
+
+    `steady` maps a constant (y, u) to those inputs. The two are None where no goal moves.
+    """
+
+    matrix: np.ndarray
+    error: np.ndarray | None = None
+    steady: np.ndarray | None = None
+    is_recursive: bool = False
+
+
+@stored("Blend", added=("order", "evidence"), metric="gauge", fade="narrowness")
 class GatedNetwork(eqx.Module):
     """The network of an encoder, and how it takes over from the linear part away from the goal."""
 
@@ -44,16 +58,26 @@ class GatedNetwork(eqx.Module):
     """From the linear part's inputs to a vector of length 1 where the local LQR saturates."""
     fade: Array
     """The inverse of the length beyond which the linear part fades; 0 keeps it everywhere."""
+    order: int | None = eqx.field(static=True, default=4)
+    """The power of that length with which the gate opens. None, in format 1, is 2."""
+    evidence: Array | None = None
+    """As `metric`, but from the output's error and change. An observer's gate opens only as far as
+    these bear it out: its network moves its estimate, and could hold the gate open for ever."""
 
     def __call__(self, now: EncoderInput, linear: Array, context: Array) -> tuple[Array, Array]:
         """The linear part's inputs, faded, and the hidden features, gated."""
         seen = now.deviation
         distance = jnp.sum((self.metric @ linear) ** 2)
         kept = 1 / (1 + (self.fade**2 * distance) ** 2)
+        if self.evidence is not None:
+            shown = jnp.concatenate([seen.error, context[: len(seen.error)]])
+            shown = jnp.sum((self.evidence @ shown) ** 2)
+            distance = distance * shown / (distance + shown + 1e-6)
         if now.integral.size:  # With integral action the network may shift other set points too.
             distance += jnp.sum(seen.set_point**2)
         inputs = jnp.concatenate([seen.smooth, context, now.integral, seen.set_point])
-        return kept * linear, self.trunk(inputs) * (distance / (distance + 1))
+        opening = distance ** ((self.order or 2) // 2)
+        return kept * linear, self.trunk(inputs) * (opening / (opening + 1))
 
 
 class GatedEncoder(Encoder):
@@ -61,6 +85,17 @@ class GatedEncoder(Encoder):
 
     network: GatedNetwork
     rates: tuple[float, ...] = eqx.field(static=True)
+    is_gated = True
+
+    @abc.abstractmethod
+    def estimate(self, context: EncoderDesign) -> Estimate:
+        """The linear part that this design calls for."""
+
+    def redesigned(self, context: EncoderDesign, fresh: bool) -> Self:
+        linear, metric, evidence = _linear_parts(context, self.estimate(context))
+        gate = {"metric": metric, "evidence": None if self.network.evidence is None else evidence}
+        network = changed(self.network, **gate) if fresh else self.network
+        return changed(self, readout=(linear, *self.readout[1:]), network=network)
 
     def faded(self, fade: float) -> Self:
         if self.network.fade:
@@ -76,27 +111,54 @@ class GatedEncoder(Encoder):
         return changed(super().prediction_step_sizes(), network=network)
 
     def _sizes(self, trunk: float, fade: Array) -> GatedNetwork:
-        return GatedNetwork(
-            filled(self.network.trunk, trunk), filled(self.network.metric, 0.0), fade
+        return changed(
+            filled(self.network, 0.0), trunk=filled(self.network.trunk, trunk), fade=fade
         )
 
 
-def _gated_parts(context: EncoderDesign, estimate: np.ndarray, extra: int) -> dict[str, PyTree]:
-    """The fields of a `GatedEncoder` with this linear estimate and so many `extra` inputs."""
-    scaling, design, embed, _, hidden, rng = context
-    size, count = len(estimate), len(design.integrated)
-    inputs = scaling.smooth_size + extra + count + len(scaling.set_points)
-    spare = np.eye(len(embed)) - embed @ np.linalg.pinv(embed)
-    top = spare @ rng.normal(0, 0.01, (len(embed), hidden[-1]))
-    # The range is the largest level set of the cost-to-go in which no input saturates.
+def _linear_parts(
+    context: EncoderDesign, estimate: Estimate
+) -> tuple[np.ndarray, np.ndarray, np.ndarray | None]:
+    """The linear part's readout for this estimate of the state, and the gate's metric and evidence.
+
+    The gate opens where a linear law stops being right: at the largest level set of the cost-to-go
+    in which no input saturates and the plant is nearly linear. It stays shut at the goals that
+    `vary` leads to, so that all of those have the linear law and its margins.
+    """
+    scaling, design, embed = context[:3]
+    size, count = len(estimate.matrix), len(design.integrated)
     P, K = design.P[:size, :size], design.K[:, :size]
     P = P + 1e-6 * np.trace(P) * np.eye(size) + 1e-12
     room = np.minimum(scaling.high - scaling.goal.u, scaling.goal.u - scaling.low) / scaling.u_scale
     reach = np.diag(K @ np.linalg.solve(P, K.T)) + 1e-300
-    level = np.clip(np.min(room**2 / reach), 1e-4 * np.trace(P), 1e-2 * np.trace(P))
-    metric = np.pad(np.linalg.cholesky(P / level).T @ estimate, ((0, 0), (0, count)))
-    linear = embed @ np.asarray(scipy.linalg.block_diag(estimate, np.eye(count)))
-    network = GatedNetwork(Trunk(inputs, hidden, rng), metric, np.zeros(()))
+    radius = min(np.sqrt(np.min(room**2 / reach) / np.trace(P)), design.linear_range / 2)
+    radius = np.clip(radius, *tuning.GATE_RADII)
+    of_state, C = np.linalg.cholesky(P / np.trace(P)).T / radius, design.model.C
+    metric, evidence = of_state @ estimate.matrix, None
+    if estimate.is_recursive and len(C) <= WIDE:
+        parts = of_state @ np.linalg.pinv(C, 1e-6), np.eye(len(C)) / radius
+        evidence = tuning.GATE_EVIDENCE * np.asarray(scipy.linalg.block_diag(*parts))
+    if design.shifts is not None and estimate.error is not None and estimate.steady is not None:
+        # An estimate can look like a load's. The error of an output that is integrated cannot.
+        errors = design.integrated / np.linalg.norm(design.integrated, axis=1, keepdims=True)
+        metric = np.vstack([metric, errors @ estimate.error / (radius * size**0.5)])
+        directions, sizes, _ = np.linalg.svd(metric @ estimate.steady @ design.shifts.T, False)
+        moved = directions[:, sizes > tuning.GATE_SHUT * len(design.shifts) ** 0.5]
+        _, sizes, axes = np.linalg.svd(metric - moved @ (moved.T @ metric), False)
+        metric = (sizes[:, None] * axes)[:size]
+        metric = np.pad(metric, ((0, size - len(metric)), (0, 0)))
+    readout = embed @ np.asarray(scipy.linalg.block_diag(estimate.matrix, np.eye(count)))
+    return readout, np.pad(metric, ((0, 0), (0, count))), evidence
+
+
+def _gated_parts(context: EncoderDesign, estimate: Estimate, extra: int) -> dict[str, PyTree]:
+    """The fields of a `GatedEncoder` with this linear estimate and so many `extra` inputs."""
+    scaling, design, embed, _, hidden, rng = context
+    inputs = scaling.smooth_size + extra + len(design.integrated) + len(scaling.set_points)
+    spare = np.eye(len(embed)) - embed @ np.linalg.pinv(embed)
+    top = spare @ rng.normal(0, 0.01, (len(embed), hidden[-1]))
+    linear, metric, evidence = _linear_parts(context, estimate)
+    network = GatedNetwork(Trunk(inputs, hidden, rng), metric, np.zeros(()), evidence=evidence)
     return {"readout": (linear, top), "network": network, "rates": tuple(_rates(design).tolist())}
 
 
@@ -115,6 +177,9 @@ class WindowEncoder(GatedEncoder):
     @property
     def memoryless(self) -> bool:
         return not self.past
+
+    def estimate(self, context: EncoderDesign) -> Estimate:
+        return _window_estimate(context, self.past, np.array(self.rates))
 
     def init(self, scaling: Scaling, y: Array) -> PyTree:
         if not self.past:
@@ -141,6 +206,9 @@ class ObserverEncoder(GatedEncoder):
 
     def init(self, scaling: Scaling, y: Array) -> Array:
         return y
+
+    def estimate(self, context: EncoderDesign) -> Estimate:
+        return _kalman_estimate(context)
 
     def guess(self, offset: Array) -> Array:
         return self.steady @ offset
@@ -209,18 +277,22 @@ class Window:
     def build(self, context: EncoderDesign) -> WindowEncoder:
         model, past = context.design.model, self.length - 1
         (p, _), m = model.C.shape, model.B.shape[1]
-        estimate = np.linalg.pinv(model.C, 1e-6) if not past else _window_estimate(context, past)
+        estimate = _window_estimate(context, past, _rates(context.design))
         return WindowEncoder(**_gated_parts(context, estimate, past * (p + m)), past=past)
 
 
-def _window_estimate(context: EncoderDesign, past: int) -> np.ndarray:
+def _window_estimate(context: EncoderDesign, past: int, rates: np.ndarray) -> Estimate:
     """The Kalman filter, started with no knowledge, as a map of (error, changes, inputs)."""
     model = context.design.model
     A, B, C = model.A, model.B, model.C
     (p, size), m = C.shape, B.shape[1]
+    if not past:
+        if context.design.shifts is None:
+            return Estimate(np.linalg.pinv(C, 1e-6))
+        return Estimate(np.linalg.pinv(C, 1e-6), np.eye(p), np.eye(p, p + m))
     W, V = filter_gain(context.design, context.horizon)[0], np.diag(sensor_variances(model))
     error, changes, inputs = np.split(np.eye(p + past * (p + m)), [p, p + past * p])
-    changes = changes.reshape(past, p, -1) / _rates(context.design)[:, None]
+    changes = changes.reshape(past, p, -1) / rates[:, None]
     estimate, spread = np.zeros((size, error.shape[1])), 100 * np.eye(size)
     for age in range(past, -1, -1):
         gain = np.linalg.solve(C @ spread @ C.T + V, C @ spread).T
@@ -229,7 +301,7 @@ def _window_estimate(context: EncoderDesign, past: int) -> np.ndarray:
         if age:
             estimate = A @ estimate + B @ inputs.reshape(past, m, -1)[age - 1]
             spread = A @ spread @ A.T + W
-    return estimate
+    return Estimate(estimate, error, np.hstack([error.T, inputs.reshape(past, m, -1).sum(0).T]))
 
 
 @dataclass(frozen=True)
@@ -240,6 +312,19 @@ class Static:
         return Window(1).build(context)
 
 
+def _kalman_estimate(context: EncoderDesign) -> Estimate:
+    """The Kalman filter's correction, as a map of (prior, error)."""
+    model, embed = context.design.model, context.embed
+    gain = filter_gain(context.design, context.horizon)[1]
+    (size, p), kept = gain.shape, np.eye(len(gain)) - gain @ model.C
+    matrix = np.hstack([kept @ np.linalg.pinv(embed)[:size], gain])
+    if context.design.shifts is None:
+        return Estimate(matrix, is_recursive=True)
+    prior = np.linalg.solve(np.eye(size) - model.A @ kept, np.hstack([model.A @ gain, model.B]))
+    steady = np.vstack([embed[:, :size] @ prior, np.eye(p, prior.shape[1])])
+    return Estimate(matrix, np.eye(p, len(embed) + p, len(embed)), steady, True)
+
+
 @dataclass(frozen=True)
 class Observer:
     """Correct the latent model's own prediction with each new output."""
@@ -247,14 +332,12 @@ class Observer:
     def build(self, context: EncoderDesign) -> ObserverEncoder:
         model, embed = context.design.model, context.embed
         (p, size), m = model.C.shape, model.B.shape[1]
-        _, gain = filter_gain(context.design, context.horizon)
-        kept = (np.eye(size) - gain @ model.C) @ np.linalg.pinv(embed)[:size]
         along, outputs = equilibria(model)
         still = along[:size] @ np.linalg.pinv(outputs, 1e-6)
         still = still if np.abs(still).max(initial=0) < 10 else np.zeros_like(still)
         back = np.linalg.pinv(model.C, 1e-6)
         steady = embed[:, :size] @ (still + (back - back @ model.C @ still))
-        parts = _gated_parts(context, np.hstack([kept, gain]), p + len(embed) + m)
+        parts = _gated_parts(context, _kalman_estimate(context), p + len(embed) + m)
         return ObserverEncoder(**parts, steady=steady)
 
 

@@ -41,7 +41,7 @@ _SPARE = 12
 EncoderChoice = Encoder | encoders.Static | encoders.Window | encoders.Observer
 
 
-@stored("LatentLQR", scaling="frame", leak=None)
+@stored("LatentLQR", added=("restraint",), scaling="frame", leak=None)
 class LatentLQR(ScaledPolicy[LatentState]):
     """`u = u_goal - K z`, limited, with `z` from an encoder and `K` the LQR gain of (A, B, Q, R).
 
@@ -52,7 +52,7 @@ class LatentLQR(ScaledPolicy[LatentState]):
         encoder: `encoders.Static()`, `Window(length)`, `Observer()` or `Image()`; an `Encoder`
             of your own; or a function or Equinox module `y -> z`. By default Image for many outputs
             of a few states, Static if the output gives the state, else Observer.
-        integral: integral action. By default on where the holding input moves between episodes.
+        integral: integral action. By default on where `vary` or `references` would leave an offset.
         hidden: the widths of the encoder's hidden layers.
     """
 
@@ -61,6 +61,8 @@ class LatentLQR(ScaledPolicy[LatentState]):
     integral: IntegralAction = eqx.field(static=True)
     cost_scale: float = eqx.field(static=True)
     model_dt: float = eqx.field(static=True)
+    restraint: Array | None = eqx.field(default=None, kw_only=True)
+    """Set by training: see `IntegralAction.update`."""
 
     def __init__(
         self,
@@ -95,7 +97,7 @@ class LatentLQR(ScaledPolicy[LatentState]):
         wanted = design.K @ np.linalg.pinv(embed)
         built = with_actions(built, model.solved().gain, [wanted @ p for p in built.readout])
         built = built if extractor is None else encoders.ImageEncoder.of(built, extractor)
-        parts, self.leak = cast((built, model), default_float()), None
+        parts, self.leak, self.restraint = cast((built, model), default_float()), None, None
         self.encoder, self.model = jax.tree.map(
             lambda a: jax.device_put(a) if eqx.is_array(a) else a, parts
         )
@@ -267,9 +269,8 @@ def _step(
     action = sum(product(model.gain, part) @ feature for part, feature in pairs)
     wanted = scaling.wanted_input(seen.holding - action)
     u = policy.limited(wanted)
-    integral = policy.integral.update(
-        state.integral, seen.error, excess(wanted, scaling.low, scaling.high)
-    )
+    cut = excess(wanted, scaling.low, scaling.high)
+    integral = policy.integral.update(state.integral, seen.error, cut, policy.restraint)
     return LatentState(jnp.asarray(z), memory, integral, u, seen.shift), u
 
 
@@ -288,10 +289,13 @@ def shows_pictures(task: Task) -> bool:
     return len(task.plant.outputs) > max(WIDE, 8 * len(task.plant.states))
 
 
-def _default_encoder(design: LocalDesign) -> encoders.Static | encoders.Observer:
+def _default_encoder(design: LocalDesign) -> encoders.Static | encoders.Window | encoders.Observer:
     model = design.model
     sizes = np.linalg.svd(model.C, compute_uv=False)
     sees_all = len(sizes) == len(model.A) and sizes[-1] > max(1e-3, 50 * model.sensor.max() ** 0.5)
+    if sees_all and design.shifts is not None and not model.holding.any():
+        # A load that moves the state alone looks like an error. Changes tell the two apart.
+        return encoders.Window(2)
     return encoders.Static() if sees_all else encoders.Observer()
 
 

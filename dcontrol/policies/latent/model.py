@@ -12,18 +12,19 @@ import scipy.linalg
 from jax import lax
 
 from ...design.local_design import LocalDesign
-from ...linear.dense import module, product
+from ...linear.dense import blocks, module, product
 from ...linear.equations.riccati import RiccatiSolution, dare
 from ...runtime.arrays import Array, cast, is_concrete
 from ...runtime.registry import stored
 
 
-@stored("LatentModel")
+@stored("LatentModel", added=("root_effort",))
 class LatentModel(eqx.Module):
     """`z' = A z + B u`, with the stage cost `|F z|^2 + |G u|^2 + q'z + r'u + c`, all scaled.
 
     The gain's Q is `F'F + diag(extra)`. The extra weight is no part of the predicted cost: it
-    makes integrals and modes that the cost ignores settle.
+    makes integrals and modes that the cost ignores settle. Likewise R is `G'G + E'E`, where E is
+    `root_effort` or None: that weight buys margins.
     """
 
     A: Array
@@ -36,17 +37,20 @@ class LatentModel(eqx.Module):
     root_extra: Array
     gain: Array | None = None
     """K, once `solved` has found it. A stored policy never has it, so it cannot go stale."""
+    root_effort: Array | None = None
 
     def weights(self) -> tuple[Array, Array]:
         """Q and R."""
         extra = module(self.root_extra).diag(self.root_extra**2)
-        return product(self.F.T, self.F) + extra, product(self.G.T, self.G)
+        G = self.G if self.root_effort is None else blocks([self.G], [self.root_effort])
+        return product(self.F.T, self.F) + extra, product(G.T, G)
 
     def solution(self) -> RiccatiSolution:
         """For known numbers it is found in float64, and only once."""
         if not is_concrete(self):
             return dare(self.A, self.B, *self.weights())
-        parts = (self.A, self.B, self.F, self.G, self.root_extra)
+        G = self.G if self.root_effort is None else np.vstack([self.G, self.root_effort])
+        parts = (self.A, self.B, self.F, G, self.root_extra)
         return _known_solution(*((a.shape, np.asarray(a, float).tobytes()) for a in parts))
 
     def solved(self) -> "LatentModel":
@@ -93,6 +97,19 @@ def embedding(design: LocalDesign, latent: int) -> np.ndarray:
     return np.linalg.qr(matters)[0][:, :latent].T
 
 
+def _root_extra(design: LocalDesign, embed: np.ndarray) -> np.ndarray:
+    back = np.linalg.pinv(embed)
+    return np.sqrt((back**2).T @ design.extra + 1e-8 * (1 - np.diag(embed @ back)).clip(0))
+
+
+def detuned(
+    model: LatentModel, design: LocalDesign, other: LocalDesign, embed: np.ndarray
+) -> LatentModel:
+    """The model of `design`, solved with the weights of the `other`."""
+    weights = {"root_extra": _root_extra(other, embed), "root_effort": _root(other.R - design.R)}
+    return dataclasses.replace(model, gain=None, **weights).solved()
+
+
 def from_design(design: LocalDesign, embed: np.ndarray, rng: np.random.Generator) -> LatentModel:
     """The local model in the coordinates `z = embed @ x`. The remainder of z decays on its own."""
     back = np.linalg.pinv(embed)
@@ -109,6 +126,6 @@ def from_design(design: LocalDesign, embed: np.ndarray, rng: np.random.Generator
         q=np.zeros(latent),
         r=np.zeros(m),
         c=np.zeros(()),
-        root_extra=np.sqrt((back**2).T @ design.extra + 1e-8 * np.diag(spare).clip(0)),
+        root_extra=_root_extra(design, embed),
     )
     return cast(model, np.float64)

@@ -4,96 +4,29 @@ import copy
 import dataclasses
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import TypeVar
 
 import equinox as eqx
 import jax
 import numpy as np
 
 from ... import tuning
-from ...design.local_design import LocalDesign
 from ...errors import InputError
 from ...model.episodes import goal_moves
 from ...model.policy import Scales
+from ...model.requirements import OF_MARGINS, missing, only, tightened
 from ...model.training_hooks import Parametrization
 from ...runtime.arrays import cast, to_numpy
 from ...runtime.trees import like
-from ..checkpoints import Checkpoints
+from ...simulation.actuator import Actuator
 from ..descent import Progress, Steps, Summary, descend
-from ..problem import TrainingProblem
+from ..requirements import Shortfall
 from ..rollout_loss import Shaping
 from ..sampling import Draws
-from ..stability_check import Stability, StabilityCheck
 from ..stability_loss import StabilityTargets
+from ..stress import Stress
 from ..validation import validate
-
-T = TypeVar("T")
-History = tuple[dict[str, float], ...]
-
-
-@dataclass(frozen=True)
-class Context:
-    """What all candidates of one run share."""
-
-    problem: TrainingProblem
-    design: LocalDesign
-    check: StabilityCheck | None
-    checkpoints: Checkpoints
-    side_by_side: bool
-    estimated: bool = False
-    """Whether the outputs are estimates, whose slope is too unsure to give up margins."""
-
-    def typed(self, tree: T) -> T:
-        """Floats as arrays of the precision that training runs in, so that none is compiled in."""
-        arrays = jax.tree.map(lambda a: np.asarray(a) if isinstance(a, float) else a, tree)
-        return cast(arrays, self.problem.dtype)
-
-
-@dataclass(frozen=True)
-class Iterate:
-    """A policy at one validation, with how it did, and the record of the epochs that led to it."""
-
-    parameters: Parametrization
-    cost: float
-    user_loss: float
-    close: float
-    arrived: float
-    prediction: float
-    stability: Stability | None
-    history: History
-    fit: tuple[np.ndarray, np.ndarray] | None = None
-
-    @property
-    def acceptable(self) -> bool:
-        return self.stability is None or (self.stability.stable and self.stability.shortfall <= 0)
-
-    def penalty(self, final: bool = False) -> float:
-        """A factor on the cost for what else is wrong. The model counts in the `final` choice."""
-        factor = 1.0
-        if self.stability is not None:
-            factor += tuning.STRAY_PENALTY * (1 - self.arrived)
-            factor += tuning.FAR_PENALTY * max(0, tuning.FAR_SHARE - self.close)
-            missing = min(self.stability.shortfall, 1) + (not self.stability.stable)
-            factor += tuning.MARGIN_PENALTY * missing
-        return factor + final * min(1, max(0, self.prediction - tuning.GOOD_PREDICTION))
-
-    @property
-    def loss(self) -> float:
-        """The logarithm of the cost, as each gradient is over a typical cost, and the user's terms.
-
-        It rises with the cost on both sides of zero.
-        """
-        size = math.log(abs(self.cost) + 1e-300) - math.log(1e-300)
-        return math.copysign(size, self.cost) + self.user_loss
-
-    def merit(self, final: bool = False) -> float:
-        """What the search minimises."""
-        return self.loss + math.log(self.penalty(final))
-
-    def rank(self) -> tuple[bool, float]:
-        """The order of the final choice."""
-        return not self.acceptable, self.merit(final=True)
+from .context import Context, scores_of
+from .iterate import History, Iterate
 
 
 class Candidate:
@@ -106,11 +39,18 @@ class Candidate:
         self._prediction_sizes = like(self.parameters, start.prediction_step_sizes(design))
         self._history: History = ()
         self._margin_weight, self._typical, self.diverged = 1.0, math.inf, 0
+        self._response_weights = {"settled": 0.0} | dict.fromkeys(
+            context.problem.response, tuning.RESPONSE_WEIGHT
+        )
+        self._response: dict[str, float] = {}
+        self.stress = tuning.STRESS_WEIGHT
         sees_all = np.linalg.matrix_rank(design.model.C) == len(design.A)
         self._starts_optimal = (
             start.starts_as_regulator and sees_all and not goal_moves(context.problem.task)
         )
-        self.now = self.best = self._anchor = self._validated(None)
+        self.now = self._anchor = self._validated(None)
+        self.record = [self.now]
+        """The iterates since the search last took them."""
 
     def _perturbed(self, start: Parametrization) -> Parametrization:
         numbers, others = eqx.partition(to_numpy(start), eqx.is_inexact_array)
@@ -133,18 +73,16 @@ class Candidate:
 
     def behaves_linearly(self) -> bool:
         """Whether the cost falls with the square of the starts and noise, as in a linear loop."""
-        problem, shrink = self.context.problem, tuning.LINEAR_SHRINK
-        x0, goals = problem.episodes.x0, problem.targets.x
-        nearer = eqx.tree_at(lambda p: p.episodes.x0, problem, goals + (x0 - goals) / shrink)
-        draws = Draws.of(nearer, self._rng)._replace(noise_level=1 / shrink)
-        found = validate(nearer, self.parameters, *self.context.typed((draws, 0.0)))[1]
-        cost = shrink**2 * float(found.scores.mean())
+        cost = tuning.LINEAR_SHRINK**2 * float(
+            self.context.tried(self.parameters, tuning.LINEAR_SHRINK).scores.mean()
+        )
         return math.isclose(cost, self.now.cost, rel_tol=tuning.LINEAR_TOLERANCE)
 
     def branch(self, recipe: tuning.Recipe, seed: Sequence[int]) -> "Candidate":
         """A copy that goes on from here with another recipe."""
         other = copy.copy(self)
         other.recipe, other._rng, other.diverged = recipe, np.random.default_rng(seed), 0
+        other.record, other._response_weights = [], dict(self._response_weights)
         return other
 
     def _validated(self, summary: Summary | None) -> Iterate:
@@ -152,8 +90,7 @@ class Candidate:
         random = context.typed((Draws.of(context.problem, self._rng), float(self.recipe.spread)))
         policy, found, self._batches = to_numpy(validate(context.problem, self.parameters, *random))
         median = float(np.median(np.abs(found.scores)))
-        lost = np.maximum(found.scores, tuning.DIVERGED_COST * median)
-        scores = np.where(found.ok, found.scores, lost)
+        scores = scores_of(found)
         self._typical = float(np.minimum(np.abs(scores), tuning.TYPICAL_CAP * median).mean()) or 1.0
         predicts = self._batches.segments is not None
         prediction = (summary.prediction if summary else math.inf) if predicts else 0.0
@@ -166,32 +103,75 @@ class Candidate:
             "prediction_error": prediction if predicts and summary else math.nan,
         }
         self._history += (row,)
+        stability, shortfall = context.check and context.check(policy, self._rng), Shortfall()
+        self._response = {name: float(value) for name, value in found.response.items()}
+        if context.check and stability:
+            shortfall = stability.shortfall | Shortfall(max([0.0, *self._missing().values()]))
         return Iterate(
             self.parameters,
             float(scores.mean()),
             float(np.nan_to_num(found.user_loss, nan=np.inf)),
             float(found.close),
             float(found.arrived),
+            float(found.limited),
+            context.linear or context.is_patient or float(found.close) >= tuning.HAS_WAY,
             prediction,
-            context.check and context.check(policy),
+            stability,
+            shortfall,
             self._history,
             summary.fit if summary else None,
         )
+
+    def _missing(self) -> dict[str, float]:
+        aims = self.context.problem.response
+        return {name: missing(name, self._response[name], float(aims[name])) for name in aims}
+
+    @property
+    def _is_slow(self) -> bool:
+        """Whether episodes find the goal, but too many of them do not get close to it in time."""
+        arrives = self.now.arrived >= tuning.ARRIVED and not self.context.is_patient
+        return bool(self.context.check) and arrives and self.now.close < tuning.CLOSE_ENOUGH
+
+    def _shaping(self) -> Shaping:
+        recipe, weights = self.recipe, self._response_weights
+        lacking = self._missing()
+        if self._is_slow:
+            lacking["settled"], weights["settled"] = (
+                1.0,
+                max(weights["settled"], tuning.RESPONSE_WEIGHT),
+            )
+        for name, share in lacking.items():
+            factor = tuning.MARGIN_GROWTH if share > 0 else tuning.MARGIN_DECAY
+            weights[name] = float(np.clip(factor * weights[name], *tuning.RESPONSE_WEIGHTS))
+        discount = max(
+            tuning.LEAST_DISCOUNT, 1 - recipe.forgetting / self.context.problem.task.horizon
+        )
+        own = (discount, float(recipe.settling), float(recipe.leak))
+        return Shaping(self._typical, *own, dict(weights), self.stress, self.context.line)
+
+    def _actuators(self) -> Actuator | None:
+        check, problem, stability = self.context.check, self.context.problem, self.now.stability
+        if not (self.context.line and check and stability):
+            return None
+        stress = Stress.of(check.requirements.wanted, stability.crossover, problem.task.plant.dt)
+        return stress.actuators(self._rng, len(problem.u_scale), self.context.line)
 
     def _targets(self) -> StabilityTargets | None:
         context, stability = self.context, self.now.stability
         if context.check is None or stability is None:
             return None
         decay = min(1 / context.problem.task.horizon, -math.log(context.design.radius + 1e-9) / 2)
-        required = {name: value for name, value in context.check.required.items() if value}
+        required = only(OF_MARGINS, context.check.requirements.wanted)
         fast = required.pop("fast_mode_radius", None)
         # Press harder for as long as a requirement is missed.
-        factor = tuning.MARGIN_GROWTH if stability.shortfall > 0 else tuning.MARGIN_DECAY
-        self._margin_weight = float(np.clip(factor * self._margin_weight, *tuning.MARGIN_WEIGHTS))
+        factor = tuning.MARGIN_GROWTH if any(stability.shortfall) else tuning.MARGIN_DECAY
+        least, most = tuning.MARGIN_WEIGHTS
+        most = most if stability.shortfall.required else tuning.FLOOR_WEIGHT
+        self._margin_weight = float(np.clip(factor * self._margin_weight, least, most))
         return StabilityTargets(
             stability.points,
             decay,
-            {name: tuning.MARGIN_HEADROOM * value for name, value in required.items()},
+            {k: tightened(k, value, tuning.MARGIN_HEADROOM) for k, value in required.items()},
             self._margin_weight,
             fast and tuning.FAST_MODE_HEADROOM * fast,
         )
@@ -203,7 +183,8 @@ class Candidate:
         """
         anchor = self._anchor
         harm = self.now.merit() - anchor.merit()
-        if harm > math.log1p(tuning.SETBACK / anchor.penalty()) and anchor.acceptable:
+        allowed = tuning.SETBACK if self.stress == tuning.STRESS_WEIGHT else tuning.STRESS_SETBACK
+        if harm > math.log1p(allowed / anchor.penalty()) and anchor.acceptable:
             self._return_to(anchor)
 
     def amplify(self) -> None:
@@ -236,6 +217,8 @@ class Candidate:
         """
         if not self.now.acceptable or self.context.problem.losses:
             return 1.0
+        if (self.now.lack.floor or self._is_slow) and not self.context.estimated:
+            return 1.0 if self._is_slow else tuning.LOCAL_STEP
         if self.context.estimated:
             return tuning.LOCAL_STEP_ESTIMATED
         return tuning.LOCAL_STEP_OPTIMAL if self._starts_optimal else tuning.LOCAL_STEP
@@ -245,14 +228,14 @@ class Candidate:
         context, recipe, is_first = self.context, self.recipe, len(self._history) == 1
         need = min(1, math.sqrt(self.now.prediction / tuning.PREDICTION_ENOUGH))
         need = tuning.PREDICTION_WARM_UP if is_first else 1 if context.problem.losses else need
-        discount = max(tuning.LEAST_DISCOUNT, 1 - recipe.forgetting / context.problem.task.horizon)
         numbers, fixed = eqx.partition(self.parameters, eqx.is_inexact_array)
         settings = (
             self._progress._replace(numbers=numbers),
             Steps(self._step_sizes(self.parameters, self._local_step()), share * recipe.rate),
             Steps(self._prediction_sizes, share * tuning.PREDICTION_RATE * need),
             self._batches,
-            Shaping(self._typical, discount, float(recipe.settling), float(recipe.leak)),
+            self._actuators(),
+            self._shaping(),
             self._targets(),
             np.asarray(self._rng.integers(2**31), np.uint32),
         )
@@ -261,11 +244,10 @@ class Candidate:
         )
         self.parameters = eqx.combine(cast(self._progress.numbers, context.problem.dtype), fixed)
         self.diverged += int(summary.diverged)
-        if is_first:  # That epoch barely moves the model, so its error is also the start's.
-            self.best = dataclasses.replace(
-                self.best, prediction=summary.prediction, fit=summary.fit
-            )
+        if is_first and self.record:  # It barely moves the model, so its error is also the start's.
+            own = {"prediction": summary.prediction, "fit": summary.fit}
+            self.record[0] = dataclasses.replace(self.record[0], **own)
         self.now = self._validated(summary)
-        self.best = min(self.best, self.now, key=Iterate.rank)
+        self.record.append(self.now)
         # The start is no anchor: its model is untrained.
         self._anchor = self.now if is_first else min(self._anchor, self.now, key=Iterate.merit)
