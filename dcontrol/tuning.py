@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 # Data
 POOL = 2048  # Episodes that are drawn once, and from which all others are picked.
+CORNERS = 128  # Of the pool's episodes, the last so many are at the corners of `vary`.
 BATCH = 64  # Episodes in a gradient step.
 EPOCH = 25  # Gradient steps between two validations.
 VALIDATION = 384  # Fixed episodes on which candidates are compared.
@@ -33,6 +34,7 @@ PREDICTION_WARM_UP = 0.1  # The share of that rate in the first epoch.
 # The rollout loss
 SETTLING_RADIUS = 0.1  # The settling cost is quadratic within this distance, and then logarithmic.
 TERMINAL_KNEE = 0.1  # The same for the terminal cost-to-go, which holds only near the goal.
+LOAD_SHARE = 0.15  # Under a load, a start counts more the nearer it is, down to this share.
 EPISODE_KNEE = 4.0  # Beyond this cost an episode counts by its logarithm.
 TYPICAL_CAP = 10.0  # In the typical cost, no episode counts for more than so many medians.
 DIVERGED_COST = 30.0  # In validation, a diverged episode costs at least so many medians.
@@ -67,6 +69,7 @@ TESTED_PLACES = (0, 3, 12)  # The ranks of the iterates that are tested, until o
 # A required response
 RESPONSE_HEADROOM = 1.05  # Training aims this factor past each figure.
 RESPONSE_WEIGHT, RESPONSE_WEIGHTS = 0.3, (0.03, 30.0)  # The first weight of each, and its bounds.
+RESPONSE_GROWTH = 1.6  # An epoch's factor on it, for as long as the figure is missed.
 INSIDE_BAND = 0.7  # An error costs nothing below this share of what is allowed.
 
 # The prediction losses
@@ -141,6 +144,7 @@ class Recipe(NamedTuple):
         spread: how widely the extra starts scatter.
         perturbation: the size of a random change of the policy before it starts, in step sizes.
         leak: the share of the gradient that passes a limit, if it leads back inside.
+        widening: a factor on the size of the zone in which the linear law acts alone.
     """
 
     rate: float = 1e-2
@@ -150,6 +154,7 @@ class Recipe(NamedTuple):
     spread: float = 0.0
     perturbation: float = 0.0
     leak: float = 0.3
+    widening: float = 1.0
 
     def refinements(self) -> tuple["Recipe", "Recipe"]:
         """Nearer to the gradient of the user's own cost, now that a way to the goal is known."""
@@ -161,15 +166,17 @@ class Recipe(NamedTuple):
             plain._replace(forgetting=0.3 * self.forgetting, rate=5e-3),
         )
 
-    def extensions(self, pull: bool, stressed: bool) -> tuple["Recipe", "Recipe"]:
+    def extensions(self, pull: bool, failures: int, far: bool) -> tuple["Recipe", "Recipe"]:
         """At this rate and at a tenth of it, pulling harder towards the goal if asked to.
 
-        Episodes that are `stressed` may have their way to the goal still to find.
+        After `failures` of the tested margins, one keeps the network farther from the goal. But if
+        the linear law does not reach as `far` as the starts, it seeks a way there under stress.
         """
         recipe = self._replace(settling=2 * self.settling + 0.2) if pull else self
-        if stressed and self.forgetting:
+        if failures:
             seeking = {"forgetting": max(self.forgetting, 4), "leak": 0.3, "spread": 0.3}
-            return recipe._replace(rate=1e-2), recipe._replace(rate=1e-2, **seeking)
+            other = seeking if far else {"widening": 2.0**failures}
+            return recipe._replace(rate=1e-2), recipe._replace(rate=1e-2, **other)
         return recipe, recipe._replace(rate=self.rate / 10)
 
 

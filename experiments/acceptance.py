@@ -28,18 +28,25 @@ def span(values: Any, form: str) -> str:
 
 
 def main(seeds: int, names: list[str]) -> None:
-    header("task", "stable", "settled", "cost", "disk margin", "prediction", "K error")
+    titles = ("settled", "cost", "gain (dB)", "phase (deg)", "prediction", "K error")
+    header("task", "stable", *titles, "cost with no floor", "its gain (dB)", "its phase (deg)")
     for name in names:
         task, rows, policies = load_task(name), [], []
         for seed in range(seeds):
-            policy = dc.train(task, seed=seed, progress=False).policy
-            fresh, found = dc.evaluate(task, policy, seed=1000), dc.margins(task, policy)
-            measures = (prediction_ratio(task, policy), gain_error(policy))
-            rows.append((found.stable, fresh.settled, fresh.cost, found.disk, *measures))
+            run = dc.train(task, seed=seed, progress=False)
+            policy, found, fresh = run.policy, run.margins, dc.evaluate(task, run.policy, seed=1000)
+            measures = (found.gain_db, found.phase_deg, prediction_ratio(task, policy))
+            rows.append((found.stable, fresh.settled, fresh.cost, *measures, gain_error(policy)))
             policies.append(policy)
         stable, *columns = zip(*rows, strict=True)
-        cells = map(span, columns, (".1%", ".4g", ".2f", ".2f", ".0e"))
-        row(name, f"{sum(stable)} of {seeds}", *cells)
+        cells = map(span, columns, (".1%", ".4g", ".1f", ".0f", ".2f", ".0e"))
+        free = dc.train(task, require={}, progress=False)
+        lifted = (
+            f"{dc.evaluate(task, free.policy, seed=1000).cost:.4g}",
+            f"{free.margins.gain_db:.1f}",
+            f"{free.margins.phase_deg:.0f}",
+        )
+        row(name, f"{sum(stable)} of {seeds}", *cells, *lifted)
         if name == "pendulum":
             print("Returns in Gymnasium:", [round(pendulum_return(p), 2) for p in policies])
 

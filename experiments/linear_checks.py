@@ -1,5 +1,9 @@
-"""Linear plants with no limits, and a check of a policy's margins on them in plain NumPy."""
+"""Linear plants with no limits, and a check of a policy's margins on them in plain NumPy.
 
+python -m experiments.linear_checks [seeds]
+"""
+
+import sys
 from typing import Any, NamedTuple
 
 import jax
@@ -7,6 +11,9 @@ import numpy as np
 import scipy.linalg
 
 import dcontrol as dc
+
+from .acceptance import span
+from .benchmarks.timing import header, row
 
 
 class LinearRig(NamedTuple):
@@ -79,3 +86,28 @@ def comes_to_rest(rig: LinearRig, policy: Any, margins: dc.Margins, steps: int =
         x = x @ rig.A.T + (gains * acting) @ rig.B.T
         sizes[k] = np.linalg.norm(x, axis=1)
     return bool(np.all(sizes[-steps // 10 :].max(0) < 1e-2 * sizes[: steps // 10].max(0)))
+
+
+def main(seeds: int) -> None:
+    header("plant", "require", "gain (dB)", "phase (deg)", "delay (s)", "comes to rest")
+    for make, wanted in (
+        (belt_drive, {"delay": 0.6}),
+        (mixer, {"gain_db": 18}),
+        (levitator, {"phase_deg": 50}),
+    ):
+        rig = make()
+        for require in (None, wanted):
+            runs = [
+                dc.train(rig.task, seed=s, require=require, progress=False) for s in range(seeds)
+            ]
+            figures = zip(
+                *((r.margins.gain_db, r.margins.phase_deg, r.margins.delay) for r in runs),
+                strict=True,
+            )
+            rests = sum(comes_to_rest(rig, run.policy, run.margins) for run in runs)
+            cells = map(span, figures, (".1f", ".0f", ".3g"))
+            row(make.__name__, require or "", *cells, f"{rests} of {seeds}")
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]) if sys.argv[1:] else 5)

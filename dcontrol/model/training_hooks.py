@@ -79,6 +79,10 @@ class Parametrization(eqx.Module):
         """With a linear law that hands over to a network at the distance `1 / fade`, if new."""
         return self
 
+    def widened(self, factor: float) -> Self:
+        """With the zone in which a linear law acts alone made larger, if there is one."""
+        return self
+
     def amplified(self, factor: float) -> Self | None:
         """With a network's share of the input scaled up; None if it has no such share."""
         return None

@@ -12,6 +12,7 @@ from .. import tuning
 from ..design.local_design import LocalDesign, moments
 from ..design.local_model import sample_episodes
 from ..design.tolerance import settling
+from ..model import episodes as drawing
 from ..model.curvature import slope
 from ..model.policy import Policy
 from ..model.policy_snapshot import snapshot_of
@@ -32,7 +33,7 @@ class Target(NamedTuple):
     """An episode's goal, and the cost's value and slope there.
 
     `signals` are the `Watched` ones at the goal, and `step` is their error at the start. `own` is 1
-    if that start is one of the task's, and else 0.
+    if that start is one of the task's, and else 0. `weight` is the episode's in the loss.
     """
 
     x: Array
@@ -42,6 +43,7 @@ class Target(NamedTuple):
     signals: Array
     step: Array
     own: Array
+    weight: Array
 
 
 class TrainingProblem(eqx.Module):
@@ -54,6 +56,7 @@ class TrainingProblem(eqx.Module):
             for the search to stop pressing; and has arrived, given what noise and a short horizon
             leave even under the local LQR.
         tilted: whether the cost has a slope at the goal.
+        loaded: whether `vary` moves the goal, as a load does.
         response: what is aimed for of the figures of `Evaluation`.
         losses: the user's further terms, each a function of the policy.
         code: the first policy's snapshot, if it has user's code. It is never run: it makes
@@ -71,6 +74,7 @@ class TrainingProblem(eqx.Module):
     close: Float[Array, " n"]
     slack: Float[Array, " n"]
     tilted: bool = eqx.field(static=True)
+    loaded: bool = eqx.field(static=True, default=False)
     response: dict[str, Array] = eqx.field(default_factory=dict)
     losses: tuple[UserFunction, ...] = ()
     code: Policy | None = None
@@ -124,12 +128,25 @@ def _targets(
         tilt = jnp.nan_to_num(slope(cost, point, steps), posinf=0, neginf=0)
         signals = Watched(task).values(plant, goal.x, goal.u)
         step = Watched(task).errors(plant, episode.x0, goal.u, signals)
-        return Target(goal.x, goal.u, cost(point), tilt, signals, step, jnp.ones((), step.dtype))
+        one = jnp.ones((), step.dtype)
+        return Target(goal.x, goal.u, cost(point), tilt, signals, step, one, one)
 
     found = jax.vmap(one)(episodes, goals)
     return found._replace(
         step=jnp.where(Watched(task).is_full(jnp.abs(found.step), size), found.step, 0)
     )
+
+
+def _pool(task: Task, seed: int) -> tuple[Episode, Equilibrium]:
+    """Random episodes seldom come near a corner of `vary`, where margins are least."""
+    episodes, goals = sample_episodes(task, tuning.POOL, seed)
+    if not task.vary:
+        return episodes, goals
+    ends, params = drawing.corners(task).params, jax.tree.map(np.array, episodes.params)
+    for name, values in params.items():
+        values[-tuning.CORNERS :] = ends[name][np.arange(tuning.CORNERS) % len(ends[name])]
+    episodes = episodes._replace(params=params)
+    return episodes, to_numpy(drawing.goals(task, episodes))
 
 
 def problem_for(
@@ -143,7 +160,7 @@ def problem_for(
     model, n = design.model, len(task.goal.x)
     scale = np.concatenate([model.x_scale[:n], model.u_scale])
     with jax.enable_x64(True):
-        episodes, goals = sample_episodes(task, tuning.POOL, seed)
+        episodes, goals = _pool(task, seed)
         size, tolerance, _ = settling(task)
         targets = jax.tree.map(np.asarray, _targets(task, episodes, goals, 1e-4 * scale, size))
     near = tolerance if task.tolerance is not None else np.maximum(tolerance, tuning.CLOSE * size)

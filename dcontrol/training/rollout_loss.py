@@ -142,4 +142,4 @@ def _summed(
         "actuators": actuators,
     }
     loops = closed_loops(task.varying_plant, policy, episodes, external, rules, **settings)
-    return loops.weighted_sum(shares)
+    return loops.weighted_sum(shares * targets.weight)

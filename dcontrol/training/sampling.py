@@ -44,12 +44,13 @@ class Draws(NamedTuple):
             rng.uniform(0, tuning.EXPLORATION_NOISE, (count, 1, 1)),
             (tuning.EPOCH, tuning.BATCH),
         )
+        is_stressed = np.arange(tuning.BATCH) >= tuning.BATCH - tuning.STRESSED
         return Draws(
             rng.integers(pool, size=count),
             level * rng.standard_normal((count, steps, len(problem.u_scale))),
             rng.integers(count, size=shape),
             (rng.random(shape) ** 2 * steps).astype(int),
-            rng.integers(pool, size=shape),
+            rng.integers(np.where(is_stressed, pool - 2 * tuning.CORNERS, 0), pool, shape),
             rng.integers(tuning.VALIDATION + count, size=(*shape, tuning.TOURNAMENT)),
             rng.random((*shape, 1)),
             rng.uniform(-1, 1, (*shape, len(problem.x_scale))),
@@ -89,6 +90,9 @@ def starts(
     away = draws.share * error(episodes.x0, targets) + spread * draws.jitter
     between = targets.x + away * problem.x_scale[None, None]
     x0 = jnp.where((kind == 2)[..., None], between, episodes.x0)
+    if problem.loaded:  # Large starts would drown the cost of a load, and weaken the integral.
+        weight = jnp.where(kind == 2, 1 / (draws.share[..., 0] ** 2 + tuning.LOAD_SHARE**2), 1)
+        targets = targets._replace(weight=weight / weight.mean())
     targets = targets._replace(own=targets.own * ~(usable | (kind == 2)))
     return episodes._replace(x0=jnp.where(usable[..., None], visited, x0)), targets
 

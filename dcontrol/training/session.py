@@ -140,6 +140,7 @@ class Session:
             slack=np.where(
                 bool(self._pretraining) and self._pretraining.ignored, np.inf, problem.slack
             ),
+            loaded=design.shifts is not None,
             response=self._aims(tuning.RESPONSE_HEADROOM),
             losses=self._losses,
             code=self._snapshot if has_user_code(start.policy) else None,

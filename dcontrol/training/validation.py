@@ -72,7 +72,8 @@ def validate(
     x, u, cost, alive, own = result.records
     x, ok = jnp.concatenate([episodes.x0[:, None], x], 1), result.ok[:count]
     tolerances = (problem.tolerance, problem.close, problem.slack)
-    shares = [settled(task, x[:count], targets.x[:count], ok, t).mean() for t in tolerances]
+    within = [settled(task, x[:count], targets.x[:count], ok, t) for t in tolerances]
+    shares = [each.mean() for each in within]
     low, high = (limit.astype(dtype)[None, None] for limit in task.plant.input_limits)
     shares.append(((u <= low) | (u >= high))[:count].any((1, 2)).mean())
     response = {}
@@ -91,7 +92,10 @@ def validate(
         sent = jnp.concatenate([jnp.broadcast_to(task.goal.u, u[:, :1].shape), u], 1)
         segments = sampling.segments(draws.segments, own[0], own[1], sent, cost, alive, reference)
     x, u = take((x, jnp.nan_to_num(u)), (draws.episode, draws.time))
-    episodes, targets = sampling.starts(problem, draws, rows, result.total, x, spread)
+    # An episode that arrives but is slow to close in costs little, yet needs the most work.
+    slow = jnp.pad(within[2] & ~within[1], (0, len(rows) - count))
+    costs = jnp.where(slow, jnp.inf, result.total)
+    episodes, targets = sampling.starts(problem, draws, rows, costs, x, spread)
     visited = (x[:, : tuning.FAST_MODE_POINTS], u[:, : tuning.FAST_MODE_POINTS])
     return policy, validation, Batches(episodes, targets, visited, segments)
 

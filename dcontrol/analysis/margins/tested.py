@@ -126,7 +126,8 @@ class Tester:
         counts = (last.on_limit == 0) | (starts.size == 1) | is_small
         kept = counts & (found == Fate.RESTS) & (last.on_limit <= 4 * starts.steps)
         runs, yardstick, waiting = take((runs, yardstick, last.on_limit), kept)
-        return rig.advanced(runs, waiting)[0] if kept.any() else runs, yardstick, ripple, size
+        runs = rig.advanced(runs, np.asarray(waiting))[0] if kept.any() else runs
+        return runs, yardstick, np.asarray(ripple), size
 
     def survives(self, changes: Sequence[Change]) -> np.ndarray:
         """For each change, whether the loop comes to rest from all those states."""

@@ -117,6 +117,10 @@ class Encoder(Component):
         """See `Parametrization.faded`."""
         return self
 
+    def widened(self, factor: float) -> Self:
+        """See `Parametrization.widened`."""
+        return self
+
     def step_sizes(self, design: LocalDesign, local: float) -> Self:
         """For the control losses. They see the readout only through the action, trained apart."""
         return changed(filled(self, 1.0), readout=filled(self.readout, 0.0))

@@ -12,6 +12,7 @@ from dataclasses import KW_ONLY, dataclass
 from typing import NamedTuple, Self
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 import numpy as np
 import scipy.linalg
@@ -96,6 +97,13 @@ class GatedEncoder(Encoder):
         gate = {"metric": metric, "evidence": None if self.network.evidence is None else evidence}
         network = changed(self.network, **gate) if fresh else self.network
         return changed(self, readout=(linear, *self.readout[1:]), network=network)
+
+    def widened(self, factor: float) -> Self:
+        own = self.network
+        metric, evidence = jax.tree.map(lambda a: a / factor, (own.metric, own.evidence))
+        return changed(
+            self, network=changed(own, metric=metric, evidence=evidence, fade=own.fade * factor)
+        )
 
     def faded(self, fade: float) -> Self:
         if self.network.fade:

@@ -159,6 +159,9 @@ class ActionParametrization(Parametrization):
     def faded(self, fade: float) -> Self:
         return self if self.linear else self._with(encoder=self.core.encoder.faded(fade))
 
+    def widened(self, factor: float) -> Self:
+        return self._with(encoder=self.core.encoder.widened(factor))
+
     def amplified(self, factor: float) -> Self | None:
         linear, *others = self.actions
         return changed(self, actions=(linear, *(factor * a for a in others))) if others else None

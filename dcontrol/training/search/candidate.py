@@ -83,6 +83,12 @@ class Candidate:
         other = copy.copy(self)
         other.recipe, other._rng, other.diverged = recipe, np.random.default_rng(seed), 0
         other.record, other._response_weights = [], dict(self._response_weights)
+        if recipe.widening != 1:
+            other.parameters = cast(
+                self.parameters.widened(recipe.widening), self.context.problem.dtype
+            )
+            other.now = other._anchor = other._validated(None)
+            other.recipe, other._history = recipe._replace(widening=1), self._history
         return other
 
     def _validated(self, summary: Summary | None) -> Iterate:
@@ -127,21 +133,23 @@ class Candidate:
         return {name: missing(name, self._response[name], float(aims[name])) for name in aims}
 
     @property
+    def _arrives(self) -> bool:
+        context = self.context
+        return bool(context.check) and not context.is_patient and self.now.arrived >= tuning.ARRIVED
+
+    @property
     def _is_slow(self) -> bool:
         """Whether episodes find the goal, but too many of them do not get close to it in time."""
-        arrives = self.now.arrived >= tuning.ARRIVED and not self.context.is_patient
-        return bool(self.context.check) and arrives and self.now.close < tuning.CLOSE_ENOUGH
+        return self._arrives and self.now.close < tuning.CLOSE_ENOUGH
 
     def _shaping(self) -> Shaping:
         recipe, weights = self.recipe, self._response_weights
         lacking = self._missing()
-        if self._is_slow:
-            lacking["settled"], weights["settled"] = (
-                1.0,
-                max(weights["settled"], tuning.RESPONSE_WEIGHT),
-            )
+        if self._arrives:
+            weights["settled"] = max(weights["settled"], tuning.RESPONSE_WEIGHT)
+            lacking["settled"] = max(lacking.get("settled", 0), float(self._is_slow))
         for name, share in lacking.items():
-            factor = tuning.MARGIN_GROWTH if share > 0 else tuning.MARGIN_DECAY
+            factor = tuning.RESPONSE_GROWTH if share > 0 else tuning.MARGIN_DECAY
             weights[name] = float(np.clip(factor * weights[name], *tuning.RESPONSE_WEIGHTS))
         discount = max(
             tuning.LEAST_DISCOUNT, 1 - recipe.forgetting / self.context.problem.task.horizon

@@ -68,6 +68,7 @@ class Search:
             leader = self._explore(start)
             leader.amplify()
         leader = self._finish("Refining", leader, leader.recipe.refinements())[0]
+        failures = 0
         for count in range(tuning.EXTENSIONS):
             likely = self._likely()
             if self._is_done(begun, patient=count == 0):
@@ -75,8 +76,11 @@ class Search:
             pull = likely.arrived > tuning.WORTH_PULLING and not self._settles(likely, begun)
             tested = self._shortlist.tested
             if failed := tested(likely).lack != likely.shortfall:
-                leader.stress *= tuning.STRESS_GROWTH
-            field = self._finish("Extending", leader, leader.recipe.extensions(pull, failed))
+                leader.stress, failures = leader.stress * tuning.STRESS_GROWTH, failures + 1
+            recipes = leader.recipe.extensions(
+                pull, failed * failures, begun.arrived < tuning.PROMISING
+            )
+            field = self._finish("Extending", leader, recipes)
             leader = (
                 min(field, key=lambda c: tested(c.now).merit(final=True)) if failed else field[0]
             )
@@ -122,7 +126,7 @@ class Search:
         self._shortlist = Shortlist(self._context)
         (fresh,) = self._new(best.parameters, [recipe])
         fresh.stress = tuning.STRESS_GROWTH * self._all[-2].stress
-        self._finish("Extending", fresh, recipe.extensions(pull=False, stressed=True))
+        self._finish("Extending", fresh, recipe.extensions(pull=False, failures=1, far=True))
         return self.best()
 
     def _likely(self) -> Iterate:
