@@ -44,6 +44,7 @@ MOST_CORNERS = 8  # Corners of `vary` and `references` at which each candidate i
 SAME_EQUILIBRIUM = 1.5  # An equilibrium within this distance counts as the goal's.
 FLOOR = {"gain_db": 6.0, "phase_deg": 35.0}  # What training aims for unless it is told otherwise.
 FREQUENCIES = 64  # At which each step watches the loop for its margins.
+BRISK = 6.0  # A mode that decays by so many e-folds in an episode is kept that fast.
 MARGIN_HEADROOM = 1.06  # Training aims this factor past each required margin.
 MARGIN_GROWTH, MARGIN_DECAY = 1.3, 0.95  # An epoch's factors on their weight, if missed and if met.
 MARGIN_WEIGHTS = (0.3, 100.0)  # The bounds on that weight, which starts at 1.
@@ -56,13 +57,14 @@ FAST_MODE_POINTS = 16  # Visited states at which it is taken in each step.
 
 # Margins in the nonlinear loop
 GATE_RADII = (0.01, 0.5)  # The least and the most distance at which a network's gate opens.
-GATE_EVIDENCE = 2.0  # An observer's gate may open as for this many times what the outputs show.
+GATE_EVIDENCE = 0.4  # An observer's gate opens no more than for this share of what outputs show.
 GATE_SHUT = 0.003  # It ignores the ways in which goals move by more than this share of that.
 FARTHEST_BESIDE = 1.0  # How far from the goal the policy's slope must keep the margins.
 RARELY_LIMITED = 0.02  # A linear plant whose limits act in no more episodes gets a linear policy.
 STRESSED = 16  # Episodes of a batch that run with another gain or a delay.
 STRESS_SHARES = (0.5, 1.0)  # Between which shares of the required margin that lies.
 STRESS_WEIGHT, STRESS_GROWTH = 0.3, 4.0  # Their first weight, and its factor after a failed test.
+MOST_STRESS = 5.0  # The bound on that weight.
 LONGEST_LAG = 64  # The most samples of delay that stand for a phase margin.
 TESTED_PLACES = (0, 3, 12)  # The ranks of the iterates that are tested, until one passes.
 
@@ -122,7 +124,7 @@ STRESS_SETBACK = 0.15  # The same while it is being trained for margins that fai
 # The search
 IMPROVING_EPOCHS, EXPLORING_EPOCHS, SELECTING_EPOCHS = 6, 6, 10  # The lengths of its phases,
 REFINING_EPOCHS, ADAPTING_EPOCHS = 16, 4  # at an `effort` of 1.
-EXTENSIONS = 3  # How often it goes on with a result that is not yet good enough.
+EXTENSIONS = 6  # How often it goes on with a result that is nearly good enough; else half.
 RETRIES = 2  # How often it goes on after the final check has found a new worst case.
 COOLING = 0.05  # In a refining phase the rate falls geometrically to this share.
 NO_GAIN, LITTLE_GAIN = 0.002, 0.01  # Gains on the start for which it is kept, or counts as optimal.
@@ -175,7 +177,7 @@ class Recipe(NamedTuple):
         recipe = self._replace(settling=2 * self.settling + 0.2) if pull else self
         if failures:
             seeking = {"forgetting": max(self.forgetting, 4), "leak": 0.3, "spread": 0.3}
-            other = seeking if far else {"widening": 2.0**failures}
+            other = seeking if far else {"widening": 2.0 ** min(failures, 3)}
             return recipe._replace(rate=1e-2), recipe._replace(rate=1e-2, **other)
         return recipe, recipe._replace(rate=self.rate / 10)
 

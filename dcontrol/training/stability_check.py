@@ -43,6 +43,8 @@ class Stability(NamedTuple):
     """The largest share that is lacking of any margin with its headroom; above 1 if unstable."""
     crossover: float
     """The highest frequency at which a loop's gain is 1, in radians a sample; 0 if none."""
+    decay: float
+    """The rate of the slowest mode, per sample; 0 if unstable."""
 
 
 class StabilityCheck:
@@ -103,6 +105,7 @@ class StabilityCheck:
             Shortfall(*np.max([each.shortfall for each in found], 0).tolist()),
             max(each.wanting for each in found),
             max(each.crossover for each in found),
+            min(each.decay for each in found),
         )
 
     def _beside(self, local: Linearized, count: int, rng: np.random.Generator) -> np.ndarray:
@@ -126,17 +129,22 @@ class StabilityCheck:
         at = (rng.random(count) ** 2 * steps / 2).astype(int), np.arange(count)
         return np.nan_to_num(path[at] * (rng.random(count) / (later[at] + 1e-300))[:, None])
 
-    def wanting(self, policy: Policy, enough: float) -> float:
-        """`Stability.wanting`, or any part of it that is above `enough`. For one thread only."""
-        most, count = -math.inf, len(self._cases)
+    def wanting(self, policy: Policy, enough: float) -> tuple[float, float]:
+        """`Stability.wanting` and `.decay`, or of as many cases as show more than `enough` wanting.
+
+        It is for one thread only.
+        """
+        most, decay, count = -math.inf, math.inf, len(self._cases)
         with jax.enable_x64(True):
             policy = self._runnable(policy)
             for i in (self._hardest + np.arange(count)) % count:
-                if (found := self._checked(policy, *self._cases[i])[0].wanting) > most:
-                    most, self._hardest = found, i
+                found = self._checked(policy, *self._cases[i])[0]
+                decay = min(decay, found.decay)
+                if found.wanting > most:
+                    most, self._hardest = found.wanting, i
                 if most > enough:
                     break
-        return most
+        return most, decay
 
     def _checked(
         self, policy: Policy, episode: Episode, goal: Equilibrium
@@ -151,12 +159,12 @@ class StabilityCheck:
             and self.is_near(found.point.vector[: len(goal.x)] - goal.x)
         ):
             points = OperatingPoints(episode, warmed_up(system, goal.x, goal.u), self._angles(()))
-            return Stability(points, False, lost, 3.0, 0.0), None
+            return Stability(points, False, lost, 3.0, 0.0, 0.0), None
         loop = linear_loop(system.plant, found.local, found.basis)
         case = Case((loop,), fast_mode_radius=fast_mode_radius(system.plant, policy, found))
         if not case.stable:
             points = OperatingPoints(episode, found.point, self._angles(()))
-            return Stability(points, False, lost, 3 - 1 / case.spectral_radius, 0.0), None
+            return Stability(points, False, lost, 3 - 1 / case.spectral_radius, 0.0, 0.0), None
         figures = {name: FIGURES[name](case) for name in self._wanted}
         aims = {k: tightened(k, v, tuning.MARGIN_HEADROOM) for k, v in self._wanted.items()}
         channels, dt = loop.inputs if self._wanted else (), system.plant.dt
@@ -171,6 +179,7 @@ class StabilityCheck:
             self.requirements.shortfall(figures),
             max((missing(name, figures[name], aims[name]) for name in aims), default=0.0),
             max(crossovers, default=0.0),
+            -math.log(case.spectral_radius + 1e-9),
         ), found.local
 
     def _angles(self, marks: Sequence[float]) -> np.ndarray:

@@ -5,7 +5,11 @@ alone, as `stability_margins` takes one input.
 """
 
 import functools
+import subprocess
+import sys
+import tempfile
 import warnings
+from pathlib import Path
 from typing import Any
 
 import control
@@ -75,3 +79,15 @@ def main() -> None:
     call = functools.partial(dc.margins, task.plant, dc.LatentLQR(task))
     row("a recurrent latent LQR on the cart-pole, first call", once(call))
     row("the same, again", once(call))
+    task = cartpole.task()
+    dc.save(dc.train(task, progress=False).policy, path := Path(tempfile.mkdtemp(), "policy.dcz"))
+    subprocess.run([sys.executable, "-m", __name__, path], check=True)
+
+
+if __name__ == "__main__":
+    task, policy, found = cartpole.task(), dc.load(sys.argv[1]), []
+    row(
+        "the trained cart-pole in a new process",
+        once(lambda: found.append(dc.margins(task, policy))),
+    )
+    row("then its tested margins", once(lambda: found[0].tested))

@@ -48,6 +48,9 @@ def test_train_and_check_a_users_file(call, tmp_path):
     assert call("export", "moved/run", "--c", "firmware").stdout.startswith("firmware/controller.h")
     short = call("check", "moved/run", "--gain-db", "40", "--json")
     assert short.exit_code == 1 and json.loads(short.stdout)["shortfalls"][0].startswith("gain_db")
+    slow = call("check", "moved/run", "--settling-time", "0.01", "--sensitivity", "9", "--json")
+    rows = {name: holds for name, *_, holds in json.loads(slow.stdout)["requirements"]}
+    assert slow.exit_code == 1 and rows == {"stable": 1, "sensitivity": 1, "settling_time": 0}
     changed = call("check", "moved/run", "--task", "worse.py")
     assert changed.exit_code == 1 and "unstable" in changed.stdout
 

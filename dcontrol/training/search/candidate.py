@@ -49,6 +49,7 @@ class Candidate:
             start.starts_as_regulator and sees_all and not goal_moves(context.problem.task)
         )
         self.now = self._anchor = self._validated(None)
+        self._first_decay = self.now.stability.decay if self.now.stability else 0.0
         self.record = [self.now]
         """The iterates since the search last took them."""
 
@@ -168,7 +169,7 @@ class Candidate:
         context, stability = self.context, self.now.stability
         if context.check is None or stability is None:
             return None
-        decay = min(1 / context.problem.task.horizon, -math.log(context.design.radius + 1e-9) / 2)
+        decay = min(context.brisk, max(1 / context.problem.task.horizon, self._first_decay))
         required = only(OF_MARGINS, context.check.requirements.wanted)
         fast = required.pop("fast_mode_radius", None)
         # Press harder for as long as a requirement is missed.
@@ -183,6 +184,10 @@ class Candidate:
             self._margin_weight,
             fast and tuning.FAST_MODE_HEADROOM * fast,
         )
+
+    def let_go(self) -> None:
+        """Never go back to where it is now. That may be a lucky point, which no step can match."""
+        self._anchor = dataclasses.replace(self.now, cost=math.inf)
 
     def backtrack(self) -> None:
         """Go back to the best point of this line, if the steps since have done harm.
@@ -226,7 +231,8 @@ class Candidate:
         if not self.now.acceptable or self.context.problem.losses:
             return 1.0
         if (self.now.lack.floor or self._is_slow) and not self.context.estimated:
-            return 1.0 if self._is_slow else tuning.LOCAL_STEP
+            is_free = self._is_slow and self.context.problem.loaded
+            return 1.0 if is_free else tuning.LOCAL_STEP
         if self.context.estimated:
             return tuning.LOCAL_STEP_ESTIMATED
         return tuning.LOCAL_STEP_OPTIMAL if self._starts_optimal else tuning.LOCAL_STEP

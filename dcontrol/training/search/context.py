@@ -1,6 +1,7 @@
 """What all candidates of one run share."""
 
 import functools
+import math
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -39,6 +40,12 @@ class Context:
     def is_patient(self) -> bool:
         """Whether the cost's own optimum is too slow to arrive within an episode."""
         return bool(np.isinf(self.problem.slack).all())
+
+    @property
+    def brisk(self) -> float:
+        """The rate of decay, per sample, beyond which no mode need be hurried."""
+        own = -math.log(self.design.radius + 1e-9)
+        return min(tuning.BRISK / self.problem.task.horizon, own / 2)
 
     def typed(self, tree: T) -> T:
         """Floats as arrays of the precision that training runs in, so that none is compiled in."""

@@ -46,7 +46,7 @@ def _response_lack(context: Context, found: Validation) -> float:
 
 def _suffices(context: Context, check: StabilityCheck, design: Parametrization) -> bool:
     design = cast(design, context.problem.dtype)
-    if check.wanting(design.assembled(), 0) > 0:
+    if check.wanting(design.assembled(), 0)[0] > 0:
         return False
     return not (context.problem.response and _response_lack(context, context.tried(design, 1.0)))
 
@@ -69,12 +69,15 @@ class _Designs:
         self._seen.add(key)
         spare = self.loss - self._cheapest if self._cheapest < math.inf else math.inf
         enough = max(spare / tuning.DETUNING_PENALTY, 0)
-        if (wanting := max(0, self._check.wanting(design.assembled(), enough))) > enough:
+        wanting, decay = self._check.wanting(design.assembled(), enough)
+        if (wanting := max(0, wanting)) > enough:
             return math.inf
         if wanting > 1:
             loss = _UNSTABLE + wanting
         else:
             loss = self._cost(design)
+            # A slow mode that these starts do not excite would hold on to what large ones do.
+            loss += tuning.STRAY_PENALTY * max(0, 1 - decay / self._context.brisk)
             self._cheapest = min(self._cheapest, loss)
             misses = wanting > 1 - 1 / tuning.MARGIN_HEADROOM
             loss += tuning.DETUNING_PENALTY * (wanting + misses / 3)

@@ -83,10 +83,10 @@ class Iterate:
 
     def rank(self) -> tuple[bool, bool, bool, float]:
         """The order of the final choice."""
-        is_slow = self.stability is not None and self.close < tuning.SETTLES
+        settles = self.sound and (self.stability is None or self.close >= tuning.SETTLES)
         return (
             not self.acceptable,
             not (self.sound and self.has_way),
-            is_slow,
+            not settles,
             self.merit(final=True),
         )

@@ -68,19 +68,27 @@ class Search:
             leader = self._explore(start)
             leader.amplify()
         leader = self._finish("Refining", leader, leader.recipe.refinements())[0]
-        failures = 0
+        failures, before = 0, None
         for count in range(tuning.EXTENSIONS):
             likely = self._likely()
-            if self._is_done(begun, patient=count == 0):
+            is_hopeless = count >= tuning.EXTENSIONS // 2 and (
+                any(likely.shortfall) or not likely.has_way
+            )
+            if self._is_done(begun, patient=count == 0) or is_hopeless:
                 break
             pull = likely.arrived > tuning.WORTH_PULLING and not self._settles(likely, begun)
             tested = self._shortlist.tested
             if failed := tested(likely).lack != likely.shortfall:
-                leader.stress, failures = leader.stress * tuning.STRESS_GROWTH, failures + 1
+                leader.stress, failures = (
+                    min(leader.stress * tuning.STRESS_GROWTH, tuning.MOST_STRESS),
+                    failures + 1,
+                )
             recipes = leader.recipe.extensions(
                 pull, failed * failures, begun.arrived < tuning.PROMISING
             )
-            field = self._finish("Extending", leader, recipes)
+            if leader.now.history is before:
+                leader.let_go()
+            before, field = leader.now.history, self._finish("Extending", leader, recipes)
             leader = (
                 min(field, key=lambda c: tested(c.now).merit(final=True)) if failed else field[0]
             )
@@ -109,7 +117,7 @@ class Search:
         """Go on, briefly and gently, with a policy that has found its way on a like task."""
         # One candidate: on a second thread, glibc's heap grows by gigabytes under large products.
         field = self._new(start, [tuning.ADAPTING])
-        for name in ("Adapting", *["Extending"] * tuning.EXTENSIONS):
+        for name in ("Adapting", *["Extending"] * (tuning.EXTENSIONS // 2)):
             self._race(name, field, tuning.ADAPTING_EPOCHS, cooling=True)
             if (likely := self._likely()).sound and likely.arrived >= tuning.ARRIVED:
                 break
