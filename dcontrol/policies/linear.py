@@ -8,7 +8,7 @@ import scipy.linalg
 
 from ..errors import InputError
 from ..linear.systems.statespace import StateSpace
-from ..model.policy import Goal, Policy, Scales
+from ..model.policy import Goal, Interface, Policy, Scales
 from ..model.signals import check_same_names
 from ..model.trim import Equilibrium
 from ..runtime import checks
@@ -46,6 +46,10 @@ class LinearPolicy(ScaledPolicy[LinearState]):
 
     def last_input(self, state: LinearState) -> Array:
         return state.u
+
+    def interface(self) -> Interface:
+        """It was designed without a task, so it does not know how far its outputs move."""
+        return super().interface()._replace(output_scale=None)
 
     def replace(self, *, dt: float) -> Policy:
         """The same law at another sample time, if it has no state."""

@@ -56,6 +56,9 @@ def test_a_thin_zone_with_a_law_of_its_own_earns_nothing():
 def test_a_plain_function_on_a_plant_has_no_scale_to_test_at():
     found = dc.margins(integrator_task().plant, two_laws)
     assert found.tested is None and found.gain == found.local.gain
+    plant = pendulum()
+    design = dc.lqr(dc.linearize(plant, [0, 0], [0]), np.eye(2), 1).policy(dc.trim(plant))
+    assert dc.margins(plant, design).tested is None
 
 
 def test_a_policy_that_knows_its_scales_is_tested_without_a_task():
