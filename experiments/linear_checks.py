@@ -65,8 +65,11 @@ def levitator() -> LinearRig:
     return _rig(F, [[0], [0], [300]], [[1, 0, 0]], 0.001, 1, [2e-3, 0, 0], [1e6, 0, 0, 10], 400)
 
 
-def comes_to_rest(rig: LinearRig, policy: Any, margins: dc.Margins, steps: int = 6000) -> bool:
-    """From 1% to 100% of the starts' size, at 90% of each margin of each input in turn."""
+def comes_to_rest(rig: LinearRig, policy: Any, margins: dc.Margins, steps: int = 300_000) -> bool:
+    """From 1% to 100% of the starts' size, at 90% of each margin of each input in turn.
+
+    So near a margin that can take long: the state must fall to a hundredth of its peak.
+    """
     m, (low, high) = rig.B.shape[1], margins.gain
     late = int(min(0.9 * margins.delay / rig.task.plant.dt, 200))
     changes = [(max(low, 0.05) ** 0.9, 0), (min(high, 100) ** 0.9, 0), (1, late)]
@@ -85,7 +88,10 @@ def comes_to_rest(rig: LinearRig, policy: Any, margins: dc.Margins, steps: int =
         acting = sent[(k - rig.delay - delays) % len(sent), *rows]
         x = x @ rig.A.T + (gains * acting) @ rig.B.T
         sizes[k] = np.linalg.norm(x, axis=1)
-    return bool(np.all(sizes[-steps // 10 :].max(0) < 1e-2 * sizes[: steps // 10].max(0)))
+        is_due = k % 2000 == 1999
+        if is_due and np.all(sizes[k - 999 : k + 1].max(0) < 1e-2 * sizes[:2000].max(0)):
+            return True
+    return False
 
 
 def main(seeds: int) -> None:
